@@ -1,0 +1,1 @@
+"""The two public APIs. Both sit on one engine, and neither imports the other."""

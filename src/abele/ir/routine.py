@@ -1,0 +1,104 @@
+"""A routine: one pure graph that reads and writes named slots."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from abele.ir.primitive import Primitive, primitive
+
+#: The slot of the random stream, int64 `[seed, count]`. A routine that draws numbers reads it and adds 1 to `count`.
+RANDOM_KEY = "abele/random"
+
+
+class TensorSpec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "TensorSpec":
+        return cls(tuple(tensor.shape), tensor.dtype)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def __repr__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+
+
+@primitive(TensorSpec.of)
+def constant(value: torch.Tensor) -> torch.Tensor:
+    """A tensor that is fixed while compiling."""
+    return value
+
+
+def spec_of(node: fx.Node) -> Any:
+    """A node's `TensorSpec`, or a list of them (and of `None`) if `getitem` nodes pick its results apart."""
+    return node.meta["spec"]
+
+
+def has_effect(node: fx.Node) -> bool:
+    """Whether the node must run although nothing uses its result. A primitive inherits this from its routines."""
+    if not isinstance(node.target, Primitive):
+        return node.op == "call_function" and node.meta.get("spec") is None
+    inner = [arg for arg in (*node.args, *node.kwargs.values()) if isinstance(arg, Routine)]
+    return node.target.effect or any(has_effect(n) for routine in inner for n in routine.graph.nodes)
+
+
+@dataclass(eq=False)
+class Routine:
+    """A graph with a placeholder for each of `reads`, which returns a tuple with a value for each of `writes`.
+
+    Nodes call ATen overloads, primitives and `operator.getitem`. None changes an argument, and none depends on how
+    its arguments lie in memory, so a backend is free to choose layouts. All reads happen before any write.
+    `node.meta` holds `spec`, and `line` where the user's source line is known.
+    """
+
+    name: str
+    graph: fx.Graph
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+
+    @property
+    def read_nodes(self) -> dict[str, fx.Node]:
+        return dict(zip(self.reads, self.graph.find_nodes(op="placeholder"), strict=True))
+
+    @property
+    def write_nodes(self) -> dict[str, fx.Node]:
+        return dict(zip(self.writes, self.graph.output_node().args[0], strict=True))  # type: ignore[arg-type]
+
+    @property
+    def specs(self) -> dict[str, TensorSpec]:
+        """The spec of every slot."""
+        return {slot: spec_of(node) for slot, node in (self.read_nodes | self.write_nodes).items()}
+
+    def drop_dead_code(self) -> None:
+        for node in reversed(self.graph.nodes):
+            if node.op == "call_function" and not node.users and not has_effect(node):
+                self.graph.erase_node(node)
+
+    def __repr__(self) -> str:
+        return f"<routine {self.name}>"
+
+    def __str__(self) -> str:
+        """The routine as Python, for reading."""
+        lines = [f"def {self.name}(slots):"]
+        lines += [f"    {node}: {spec_of(node)} = slots[{slot!r}]" for slot, node in self.read_nodes.items()]
+        inner = []
+        for node in self.graph.nodes:
+            if node.op == "call_function":
+                arguments = [*map(_show, node.args), *(f"{key}={_show(arg)}" for key, arg in node.kwargs.items())]
+                target = "getitem" if getattr(node.target, "__name__", "") == "getitem" else node.target
+                lines.append(f"    {node}: {spec_of(node)} = {target}({', '.join(arguments)})")
+                inner += [arg for arg in (*node.args, *node.kwargs.values()) if isinstance(arg, Routine)]
+        lines += [f"    slots[{slot!r}] = {node}" for slot, node in self.write_nodes.items()]
+        return "\n\n".join([*map(str, inner), "\n".join(lines)])
+
+
+def _show(argument: Any) -> str:
+    if isinstance(argument, torch.Tensor):
+        return repr(argument.tolist()) if argument.numel() <= 8 else "..."
+    return argument.name if isinstance(argument, Routine) else repr(argument)

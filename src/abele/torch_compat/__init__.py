@@ -1,0 +1,1 @@
+"""Every use of a private torch API, behind functions named for their purpose."""

@@ -1,0 +1,26 @@
+"""Torch's dispatch modes."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = ["DispatchMode", "active_modes", "no_modes"]
+
+
+class DispatchMode(TorchDispatchMode):
+    """A dispatch mode that does not load Dynamo, which takes over a second."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def active_modes() -> list[Any]:
+    """This thread's dispatch modes, innermost first."""
+    return [torch._C._get_dispatch_stack_at(i) for i in reversed(range(torch._C._len_torch_dispatch_stack()))]
+
+
+def no_modes() -> AbstractContextManager[Any]:
+    return _disable_current_modes()
