@@ -1,0 +1,1 @@
+"""The PopTorch front end. Its public names are in the `poptorch` package."""

@@ -1,0 +1,51 @@
+"""What the code inside a wrapped model's `forward` can know about the pass that is running it."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+if TYPE_CHECKING:
+    from abele.frontends.poptorch.options import Options
+
+
+@dataclass
+class Pass:
+    """One forward pass of a wrapped model, whether it is being traced or runs as Python."""
+
+    options: "Options"
+    training: bool
+    #: The tensors that the model was called with.
+    inputs: list[torch.Tensor] = field(default_factory=list)
+    #: The open name scopes, outermost first. They prefix the names of tensors.
+    scopes: list[str] = field(default_factory=list)
+    #: The results of loss functions so far, each with whether it came from `identity_loss`.
+    losses: list[tuple[torch.Tensor, bool]] = field(default_factory=list)
+    #: State that an op keeps for the length of the pass, under a key of its own.
+    notes: dict[str, Any] = field(default_factory=dict)
+
+
+_current: ContextVar[Pass | None] = ContextVar("poptorch_pass", default=None)
+
+
+def current() -> Pass | None:
+    """The pass in progress, or `None` when the model is called as ordinary PyTorch."""
+    return _current.get()
+
+
+@contextlib.contextmanager
+def running(this: Pass | None) -> Iterator[None]:
+    """Make `this` the current pass. `None` leaves the device, for code that runs on the host."""
+    token = _current.set(this)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def isRunningOnIpu() -> bool:
+    """Whether the caller is inside the `forward` of a model that `inferenceModel` or `trainingModel` is running."""
+    return _current.get() is not None
