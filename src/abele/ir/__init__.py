@@ -2,11 +2,13 @@
 
 from abele.ir.primitive import PRIMITIVES, Primitive, primitive
 from abele.ir.routine import RANDOM_KEY, Routine, TensorSpec, constant, has_effect, spec_of
-from abele.ir.step import Model, OutputMode, Result, StepConfig
+from abele.ir.step import CHANGED, Grouping, Model, OutputMode, Result, StepConfig, Tensors, Watch
 
 __all__ = [
+    "CHANGED",
     "PRIMITIVES",
     "RANDOM_KEY",
+    "Grouping",
     "Model",
     "OutputMode",
     "Primitive",
@@ -14,6 +16,8 @@ __all__ = [
     "Routine",
     "StepConfig",
     "TensorSpec",
+    "Tensors",
+    "Watch",
     "constant",
     "has_effect",
     "primitive",

@@ -11,6 +11,9 @@ from abele.ir.routine import TensorSpec
 
 Tensors = dict[str, torch.Tensor]
 
+#: An input that the forward pass changes in place comes back as an output, named with this prefix.
+CHANGED = "abele/changed/"
+
 
 @dataclass
 class Result:
@@ -19,10 +22,12 @@ class Result:
     outputs: Tensors
     #: The sum of its elements is what training minimises.
     loss: torch.Tensor | None = None
-    #: More outputs, by name: the gradient of the loss with respect to each of these tensors.
+    #: More outputs, by name: the gradient of the scaled loss with respect to each of these tensors.
     gradients: Tensors = field(default_factory=dict)
     #: New values for state, such as running statistics. Changing a state tensor in place does the same.
     state: Tensors = field(default_factory=dict)
+    #: The tensors whose gradients automatic loss scaling keeps in range. If none, the float16 weights.
+    tracked: tuple[torch.Tensor, ...] = ()
 
 
 @dataclass
@@ -33,6 +38,8 @@ class Model:
     state: Tensors
     #: The inputs of one micro-batch on one replica.
     inputs: dict[str, TensorSpec]
+    #: Inputs and untrained state that must reach `forward` requiring a gradient.
+    wants_grad: tuple[str, ...] = ()
 
 
 class OutputMode(NamedTuple):
@@ -40,6 +47,29 @@ class OutputMode(NamedTuple):
 
     kind: Literal["all", "final", "sum", "every"] = "all"
     period: int = 1
+
+
+class Grouping(NamedTuple):
+    """Splits the replicas into groups of `size`, whose members are `stride` apart."""
+
+    size: int
+    stride: int = 1
+
+    def group_of(self, replica: int) -> int:
+        return replica // (self.size * self.stride) * self.stride + replica % self.stride
+
+    def members(self, replica: int) -> range:
+        """The replicas in the same group as this one."""
+        span = self.size * self.stride
+        first = replica // span * span + replica % self.stride
+        return range(first, first + span, self.stride)
+
+
+class Watch(NamedTuple):
+    """A value that is read after each weight update: a weight, a kind of optimizer state, or the loss scale."""
+
+    kind: str
+    weight: str = ""
 
 
 @dataclass(frozen=True)
@@ -54,6 +84,18 @@ class StepConfig:
     output_mode: OutputMode = OutputMode()
     #: Outputs whose mode is not `output_mode`.
     output_modes: Mapping[str, OutputMode] = field(default_factory=dict)
+    #: More outputs, by name.
+    watch: Mapping[str, Watch] = field(default_factory=dict)
+    #: Whether state that the forward pass writes follows the first replica. If not, each replica keeps its own.
+    broadcast_buffers: bool = False
+    #: State with one value for each group of replicas, stacked along a leading dimension.
+    state_groups: Mapping[str, Grouping] = field(default_factory=dict)
+    #: Inputs with one value for each group of replicas.
+    input_groups: Mapping[str, Grouping] = field(default_factory=dict)
+    #: Whether other processes hold `replicas` more replicas each.
+    distributed: bool = False
+    #: Whether an operation that makes a NaN or an infinity is an error.
+    float_checks: bool = False
     seed: int = 0
     cache_dir: Path | None = None
     progress_bar: bool = True
