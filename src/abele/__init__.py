@@ -1,3 +1,23 @@
-"""Abele: PopTorch and PopART programs, compiled for CPUs and NVIDIA GPUs."""
+"""Abele: PopTorch and PopART programs, compiled for CPUs and NVIDIA GPUs.
+
+The names here are Abele's additions to the two original APIs.
+"""
+
+import importlib
+from typing import Any
 
 __version__ = "0.1.0"
+
+#: Each is imported when it is first used, so that `import abele` does not load torch.
+_HOMES = {
+    "build_op_library": "abele.ops.libraries",
+    "register_op": "abele.ops.custom",
+    "report": "abele.runtime",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'abele' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,0 +1,27 @@
+"""What the runtime asks of a backend."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+import torch
+
+
+class Bound(Protocol):
+    def refresh(self) -> None:
+        """Take up new values of the frozen slots."""
+
+    def run(self, streams: Mapping[str, torch.Tensor], count: int) -> None:
+        """Run `count` times. In run `i`, a streamed slot is `streams[slot][i]`.
+
+        A run that raises has written no state.
+        """
+
+
+class Executable(Protocol):
+    #: The program after each stage of the backend, as text.
+    stages: Mapping[str, str]
+    #: Bytes of scratch memory that are planned ahead.
+    memory: int
+
+    def bind(self, state: Mapping[str, torch.Tensor]) -> Bound:
+        """Attach to a contiguous tensor for each slot that is not streamed. Runs change them in place."""

@@ -1,0 +1,51 @@
+"""Tensors that have a shape and a dtype but no values."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor
+
+#: What torch raises when an op's result, or the shape of it, depends on values.
+NEEDS_VALUES = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    fake_tensor.UnsupportedOperatorException,
+)
+_READS_MEMORY = (
+    "not supported for tensor subclasses",
+    "data pointer",
+    "meta tensor",
+    "data is not allocated",
+    "no fake impl",
+    "Meta kernel",
+    "'Meta' backend",
+)
+
+
+def is_fake(value: Any) -> bool:
+    return isinstance(value, FakeTensor)
+
+
+def reads_memory(error: BaseException) -> bool:
+    """Whether `error` came from code that went for a fake tensor's values."""
+    return isinstance(error, NEEDS_VALUES) or any(phrase in str(error) for phrase in _READS_MEMORY)
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+@contextmanager
+def fake_tensors() -> Iterator[None]:
+    """Inside, every new tensor is fake. Torch's log of failing ops is muted, since they also raise."""
+    log = logging.getLogger(fake_tensor.__name__)
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        with fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=True):
+            yield
+    finally:
+        log.disabled = was_disabled

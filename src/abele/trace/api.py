@@ -1,0 +1,119 @@
+"""The ways into and out of a trace."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import fx
+
+from abele.errors import Untraceable
+from abele.ir import RANDOM_KEY, Routine, TensorSpec, constant
+from abele.torch_compat.fake import fake_tensors, reads_memory
+from abele.torch_compat.modes import active_modes, no_modes
+from abele.trace.frame import Frame
+from abele.trace.lines import user_line
+from abele.trace.recorder import Recorder
+
+Tensors = dict[str, torch.Tensor]
+#: A trace borrows torch's generator and kernel switches, which belong to the whole process.
+_ONE_AT_A_TIME = threading.RLock()
+
+
+def current_recorder() -> Recorder | None:
+    return next((mode for mode in active_modes() if isinstance(mode, Recorder)), None)
+
+
+def is_tracing() -> bool:
+    return current_recorder() is not None
+
+
+def untraced() -> AbstractContextManager[Any]:
+    """Inside, tensors are real and nothing is recorded."""
+    return no_modes()
+
+
+def constant_value(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The real value of `tensor`, unless a trace is running and it can differ from one run to the next."""
+    recorder = current_recorder()
+    return recorder.value(tensor) if recorder else tensor
+
+
+@contextmanager
+def _portable_ops() -> Iterator[None]:
+    """Keep torch from choosing ops that belong to one kernel library, and fix the sites of random ops."""
+    backends = torch.backends
+    before = backends.mkldnn.enabled, backends.cudnn.enabled, backends.mha.get_fastpath_enabled()
+    with _ONE_AT_A_TIME, torch.random.fork_rng(devices=[]), torch.autograd.set_multithreading_enabled(False):
+        torch.default_generator.manual_seed(0)
+        backends.mkldnn.enabled = backends.cudnn.enabled = False  # type: ignore[assignment]
+        backends.mha.set_fastpath_enabled(False)
+        try:
+            yield
+        finally:
+            backends.mkldnn.enabled, backends.cudnn.enabled = before[:2]
+            backends.mha.set_fastpath_enabled(before[2])
+
+
+def trace(
+    function: Callable[[Tensors], Mapping[str, torch.Tensor]],
+    reads: Mapping[str, TensorSpec],
+    name: str = "step",
+    device: torch.device | str = "cpu",
+) -> Routine:
+    """Run `function` once on tensors without values, and record how its results follow from `reads`.
+
+    A read slot that it changes in place is written too, and real tensors that it meets become constants.
+    """
+    recorder = Recorder(torch.device(device))
+    frame = recorder.frame
+    with no_modes(), _portable_ops(), torch.inference_mode(False), fake_tensors(), recorder:
+        slots = {slot: recorder.empty(spec) for slot, spec in reads.items()}
+        for slot, tensor in slots.items():
+            frame.read(slot, tensor)
+        recorder.key = slots.get(RANDOM_KEY)
+        try:
+            results = dict(function(dict(slots)))
+        except (RuntimeError, TypeError) as error:
+            if reads_memory(error):
+                raise Untraceable("it reads a tensor's memory", user_line(error)) from error
+            raise
+        if recorder.key is not None and RANDOM_KEY not in results:
+            results[RANDOM_KEY] = recorder.key + torch.arange(2, device=recorder.device)
+        routine = frame.finish(name, {slot: recorder.node(tensor) for slot, tensor in results.items()})
+    for node in routine.graph.nodes:
+        node.meta.pop("value", None)
+    return routine
+
+
+def subtrace(
+    function: Callable[..., Sequence[torch.Tensor]], args: Sequence[torch.Tensor], name: str = "body"
+) -> tuple[Routine, Tensors]:
+    """Record `function(*args)` as a routine of its own, from within a trace.
+
+    It reads `argument/0`... and then the slots of the returned dict: the outer tensors that `function` closes over,
+    and `RANDOM_KEY` if it draws. It writes `result/0`... and then any read slot that it changes in place.
+    """
+    recorder = current_recorder()
+    assert recorder, "subtrace is for use within a trace"
+    frame = Frame(nested=True)
+    recorder.frames.append(frame)
+    try:
+        arguments = [recorder.empty(TensorSpec.of(arg), arg.device) for arg in args]
+        for position, argument in enumerate(arguments):
+            frame.read(f"argument/{position}", argument)
+        results = {f"result/{i}": recorder.node(result) for i, result in enumerate(function(*arguments))}
+        return frame.finish(name, results), frame.captured
+    finally:
+        recorder.frames.pop()
+
+
+def inline(routine: Routine, slots: Mapping[str, torch.Tensor]) -> Tensors:
+    """Run `routine` op by op. Within a trace, that records it again."""
+    values: dict[fx.Node, Any] = {node: slots[slot] for slot, node in routine.read_nodes.items()}
+    for node in routine.graph.nodes:
+        if node.op == "call_function":
+            args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            values[node] = args[0] if node.target is constant else node.target(*args, **kwargs)
+    return {slot: values[node] for slot, node in routine.write_nodes.items()}

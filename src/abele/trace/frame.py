@@ -1,0 +1,105 @@
+"""One graph while it is being recorded, and which node holds each tensor's value."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from abele.errors import Untraceable
+from abele.ir import Routine, TensorSpec, has_effect
+from abele.torch_compat.fake import storage_id
+from abele.trace.lines import user_line
+from abele.trace.memory import Layout, Storage
+
+
+def spec_tree(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [spec_tree(item) for item in value]
+    return TensorSpec.of(value) if isinstance(value, torch.Tensor) else None
+
+
+class Frame:
+    def __init__(self, nested: bool) -> None:
+        self.nested = nested
+        self.graph = fx.Graph()
+        self.reads: dict[str, torch.Tensor] = {}
+        #: The tensors of outer frames that this one uses, by slot.
+        self.captured: dict[str, torch.Tensor] = {}
+        #: Fake stand-ins for real tensors, by the `id` of the real one.
+        self.twins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.storages: dict[int, Storage] = {}
+        self._outer_storages: set[int] = set()
+        self._tensors: dict[int, tuple[torch.Tensor, Layout, int, fx.Node]] = {}
+        self._last_read: fx.Node | None = None
+
+    def emit(self, target: Any, spec: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
+        name = target.__name__.split(".")[0].strip("_")
+        node = self.graph.create_node("call_function", target, args, kwargs, name=name)
+        node.meta.update(spec=spec, line=user_line())
+        node.meta["known"] = all(n.meta.get("known") for n in node.all_input_nodes) and not has_effect(node)
+        return node
+
+    def read(self, slot: str, tensor: torch.Tensor) -> fx.Node:
+        """Add a placeholder that stands for `tensor`."""
+        with self.graph.inserting_after(self._last_read) if self._last_read else self.graph.inserting_before():
+            node = self._last_read = self.graph.placeholder(f"slot_{len(self.reads)}")
+        node.meta["spec"] = TensorSpec.of(tensor)
+        self.reads[slot] = tensor
+        self.bind(tensor, node)
+        return node
+
+    def bind(self, result: Any, node: fx.Node) -> None:
+        """Note that `node` computes `result`, a tensor or a list."""
+        if isinstance(result, list | tuple):
+            for position, item in enumerate(result):
+                if isinstance(item, torch.Tensor | list | tuple):
+                    self.bind(item, self.emit(operator.getitem, node.meta["spec"][position], node, position))
+        elif isinstance(result, torch.Tensor):
+            layout, key = Layout.of(result), storage_id(result)
+            if key not in self.storages:
+                self.storages[key] = Storage(result, node, layout)
+            self.storages[key].views.setdefault(layout, node)
+            self._tensors[id(result)] = (result, layout, self.storages[key].version, node)
+
+    def node(self, tensor: torch.Tensor) -> fx.Node:
+        """The node that holds the present value of the fake `tensor`."""
+        key, layout = storage_id(tensor), Layout.of(tensor)
+        storage, seen = self.storages.get(key), self._tensors.get(id(tensor))
+        if storage and seen and seen[1:3] == (layout, storage.version):
+            return seen[3]
+        if storage is None or (key in self._outer_storages and not seen):
+            return self._capture(tensor, storage)
+        return storage.read(layout, self.emit)
+
+    def write(self, tensor: torch.Tensor, value: fx.Node) -> None:
+        if storage_id(tensor) not in self.storages or id(tensor) not in self._tensors:
+            self.node(tensor)
+        self.storages[storage_id(tensor)].write(tensor, value, self.emit)
+
+    def _capture(self, tensor: torch.Tensor, storage: Storage | None) -> fx.Node:
+        if not self.nested:
+            raise Untraceable("it uses a tensor that was kept from an earlier compilation")
+        if storage:
+            storage.read_only = "a loop or branch changes a tensor in place while it uses another view of it"
+            if storage.version:
+                raise Untraceable(storage.read_only)
+        slot = f"captured/{len(self.captured)}"
+        self.captured[slot] = tensor
+        self._outer_storages.add(storage_id(tensor))
+        return self.read(slot, tensor)
+
+    def finish(self, name: str, writes: dict[str, fx.Node]) -> Routine:
+        """Close the graph. A slot whose tensor was changed in place is written too."""
+        changed = {}
+        for (slot, tensor), node in zip(self.reads.items(), self.graph.find_nodes(op="placeholder"), strict=True):
+            storage = self.storages[storage_id(tensor)]
+            if storage.version:
+                if TensorSpec.of(tensor) != node.meta["spec"]:
+                    raise Untraceable(f"it changes the shape of {slot} in place")
+                changed[slot] = storage.read(Layout.of(tensor), self.emit)
+        writes = writes | {slot: node for slot, node in changed.items() if slot not in writes}
+        self.graph.output(tuple(writes.values()))
+        routine = Routine(name, self.graph, tuple(self.reads), tuple(writes))
+        routine.drop_dead_code()
+        return routine

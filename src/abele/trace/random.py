@@ -1,0 +1,61 @@
+"""Random numbers as pure functions of a key, so that every backend draws the same ones.
+
+The key is `[seed, count]`, where `count` goes up once a micro-batch. A *site* tells apart the random ops of one graph.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from abele.ir import TensorSpec, primitive
+from abele.torch_compat.modes import active_modes
+
+_MASK = 2**64 - 1
+
+
+def mix(key: torch.Tensor, site: int) -> int:
+    """64 well-mixed bits, by three rounds of SplitMix64. The native backend's `prelude.h` must match."""
+    bits = 0
+    for word in (*key.tolist(), site):
+        bits = (bits + word + 0x9E3779B97F4A7C15) & _MASK
+        bits = ((bits ^ bits >> 30) * 0xBF58476D1CE4E5B9) & _MASK
+        bits = ((bits ^ bits >> 27) * 0x94D049BB133111EB) & _MASK
+        bits ^= bits >> 31
+    return bits
+
+
+def _int32(bits: int) -> int:
+    return (bits + 2**31) % 2**32 - 2**31
+
+
+@primitive(lambda key, site, shape: TensorSpec(tuple(shape), torch.float32))
+def uniform(key: torch.Tensor, site: int, shape: Sequence[int]) -> torch.Tensor:
+    """float32 numbers in [0, 1): a keyed hash of each element's position."""
+    bits = mix(key, site)
+    x = torch.arange(math.prod(shape), dtype=torch.int32, device=key.device).add_(_int32(bits))
+    for shift, factor, salt in ((16, 0x21F0AAAD, 0), (15, 0x735A2D97, bits >> 32), (15, 0x846CA68B, 0)):
+        x ^= (x >> shift).bitwise_and_(2 ** (32 - shift) - 1)
+        if salt:
+            x += _int32(salt)
+        x *= _int32(factor)
+    return x.bitwise_right_shift_(8).bitwise_and_(2**24 - 1).float().mul_(2.0**-24).view(tuple(shape))
+
+
+@primitive()
+def seeded(key: torch.Tensor, site: int, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call one of torch's random ops with its generator seeded from the key, and leave the generator as it was."""
+    on_gpu = key.device.type == "cuda"
+    generator = torch.cuda.default_generators[key.device.index] if on_gpu else torch.default_generator
+    state = generator.get_state()
+    generator.manual_seed(mix(key, site))
+    try:
+        return op(*args, **kwargs)
+    finally:
+        generator.set_state(state)
+
+
+def random_key() -> torch.Tensor:
+    """The key of the routine that is being traced."""
+    return next(mode for mode in active_modes() if hasattr(mode, "random_key")).random_key()

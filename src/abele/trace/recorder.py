@@ -1,0 +1,269 @@
+"""The dispatch mode that writes each ATen call into a graph."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from abele.errors import Untraceable
+from abele.ir import RANDOM_KEY, Primitive, TensorSpec, constant, primitive
+from abele.torch_compat.fake import is_fake, reads_memory, storage_id
+from abele.torch_compat.modes import DispatchMode, no_modes
+from abele.torch_compat.schemas import (
+    OpOverload,
+    argument_position,
+    named_arguments,
+    pure_form,
+    written_arguments,
+)
+from abele.trace.frame import Frame, spec_tree
+from abele.trace.lines import user_line
+from abele.trace.random import seeded
+from abele.trace.rewrites import FILLS, REWRITES
+
+aten = torch.ops.aten
+_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default)
+#: These only give memory another layout, and `Frame.node` reads any layout when it is first used.
+_LAYOUTS = (aten.as_strided.default, aten.set_.source_Tensor)
+
+
+@primitive()
+def on_copies(op: OpOverload, /, *args: Any, **kwargs: Any) -> list[Any]:
+    """Call an op that changes its arguments, on copies of them. Gives its result and then the changed copies."""
+    arguments, copies = list(args), []
+    for name in written_arguments(op):
+        where: Any
+        where, key = (kwargs, name) if name in kwargs else (arguments, argument_position(op, name))
+        where[key] = _map_tensors(torch.Tensor.clone, where[key])
+        copies.append(where[key])
+    return [op(*arguments, **kwargs), *_tensors(copies)]
+
+
+def _map_tensors(function: Any, value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if type(value) in (list, tuple, torch.Size) or isinstance(value, fx.immutable_collections.immutable_list):
+        items = [_map_tensors(function, item) for item in value]
+        return tuple(items) if type(value) is tuple else items
+    if isinstance(value, dict):
+        return {key: _map_tensors(function, item) for key, item in value.items()}
+    return value
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    _map_tensors(found.append, value)
+    return found
+
+
+def _is_random(op: OpOverload, args: Any, kwargs: Any) -> bool:
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    arguments = named_arguments(op, args, kwargs)
+    if arguments.get("generator") is not None:
+        raise Untraceable("it draws from a torch.Generator of its own")
+    return arguments.get("dropout_p", 1) != 0
+
+
+class Recorder(DispatchMode):
+    """Runs above torch's fake tensors, which work out each result's shape."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+        self.frames = [Frame(nested=False)]
+        self.key: torch.Tensor | None = None
+        self._silent = False
+
+    @property
+    def frame(self) -> Frame:
+        return self.frames[-1]
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._silent or op.namespace in ("prim", "profiler"):
+            return op(*args, **kwargs)
+        try:
+            return self._dispatch(op, args, kwargs)
+        except Untraceable as error:
+            raise Untraceable(error.reason, error.line or user_line()) from None
+
+    def _dispatch(self, op: OpOverload, given: Any, kwargs: Any) -> Any:
+        if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default) and not is_fake(given[0]):
+            return self.as_constant(given[0])
+        args, kwargs = _map_tensors(self.fake, (given, kwargs))
+        if op in REWRITES:
+            with self:
+                result = REWRITES[op](self, *args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        if op in _LAYOUTS or torch.Tag.inplace_view in op.tags:
+            return self._change_layout(op, args, kwargs)
+        if written_arguments(op):
+            return self._mutate(op, args, kwargs)
+        try:
+            result = op(*args, **kwargs)
+        except Exception as error:
+            if not reads_memory(error):
+                raise
+            return self._evaluate(op, args, kwargs)
+        if _tensors(result) or (result is None and _tensors((args, kwargs))):
+            self.frame.bind(result, self._node(op, args, kwargs, result))
+        return result
+
+    def _node(self, op: OpOverload, args: Any, kwargs: Any, result: Any) -> fx.Node:
+        spec, emit = spec_tree(result), self.frame.emit
+        if op.overloadpacket in FILLS:
+            value = FILLS[op.overloadpacket](*args)
+            return emit(aten.full.default, spec, list(spec.shape), value, dtype=spec.dtype, device=result.device)
+        if op in _RESHAPES:
+            return emit(aten.reshape.default, spec, self.node(args[0]), list(spec.shape))
+        # A nested routine may be differentiated later, so there a detach is more than another name.
+        if op is aten.alias.default or (op is aten.detach.default and not self.frame.nested):
+            return self.node(args[0])
+        return self._emit_call(op, _is_random(op, args, kwargs), spec, args, kwargs)
+
+    def _emit_call(self, target: Any, random: bool, spec: Any, args: Any, kwargs: Any) -> fx.Node:
+        if random:
+            target, args = seeded, (self.random_key(), self.new_site(), target, *args)
+        args, kwargs = _map_tensors(self.node, (args, kwargs))
+        return self.frame.emit(target, spec, *args, **kwargs)
+
+    def _change_layout(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        before = [self.node(tensor) for tensor in _tensors(args)]
+        size = args[0].untyped_storage().nbytes()
+        result = op(*args, **kwargs)
+        if op.overloadpacket in (aten.resize_, aten.resize_as_) and result.untyped_storage().nbytes() != size:
+            if before[0].meta["spec"].numel:
+                raise Untraceable("it grows a tensor in place")
+            self.frame.write(result, self._node(aten.zeros.default, (), {}, result))
+        elif self.frame.nested:
+            self.frame.bind(result, self.frame.storages[storage_id(result)].read_tensor(result, self.frame.emit))
+        return result
+
+    def _mutate(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        pure = pure_form(op)
+        if pure is not None and isinstance(args[0], torch.Tensor):
+            target, value = args[0], self._dispatch(pure, args, kwargs)
+            if value.shape != target.shape:
+                raise RuntimeError(
+                    f"output with shape {list(target.shape)} doesn't match the broadcast shape {list(value.shape)}"
+                )
+            if not torch.can_cast(value.dtype, target.dtype):
+                raise RuntimeError(f"result type {value.dtype} can't be cast to the desired output type {target.dtype}")
+            with self:
+                return self.assign(target, value.to(target.dtype))
+        arguments = named_arguments(op, args, kwargs)
+        changed = _tensors([arguments[name] for name in written_arguments(op)])
+        call = self._emit_call(on_copies, _is_random(op, args, kwargs), [], (op, *args), kwargs)
+        result = op(*args, **kwargs)
+        specs = call.meta["spec"] = spec_tree([result, *changed])
+        for position, tensor in enumerate(changed, 1):
+            self.frame.write(tensor, self.frame.emit(operator.getitem, specs[position], call, position))
+        if any(all(tensor is not other for other in changed) for tensor in _tensors(result)):
+            self.frame.bind(result, self.frame.emit(operator.getitem, specs[0], call, 0))
+        return result
+
+    def _evaluate(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        """Run an op that needs values now, which is sound only if they can never change."""
+        values = _map_tensors(self.value, (args, kwargs))
+        if len(_tensors(values)) != len(_tensors((args, kwargs))) or _is_random(op, args, kwargs):
+            reads = op in (aten._local_scalar_dense.default, aten.equal.default, aten.is_nonzero.default)
+            raise Untraceable("it reads a tensor's value" if reads else f"the shape of {op} depends on values")
+        with no_modes():
+            result = op(*values[0], **values[1])
+        return _map_tensors(self.as_constant, result)
+
+    def record_primitive(self, target: Primitive, args: Any, kwargs: Any) -> Any:
+        args, kwargs = _map_tensors(self.fake, (args, kwargs))
+        if target.infer:
+            specs = target.infer(*args, **kwargs)
+        else:
+            probes = _map_tensors(self._probe, (args, kwargs))
+            with no_modes():
+                specs = spec_tree(target.run(*probes[0], **probes[1]))
+        result = self.empty(specs)
+        self.frame.bind(result, self._emit_call(target, False, spec_tree(result), args, kwargs))
+        return result
+
+    def _probe(self, tensor: torch.Tensor) -> torch.Tensor:
+        value = self.value(tensor)
+        with no_modes():
+            fill = 1 if tensor.is_floating_point() else 0
+            return torch.full(tensor.shape, fill, dtype=tensor.dtype, device=tensor.device) if value is None else value
+
+    def empty(self, specs: Any, device: torch.device | None = None) -> Any:
+        """Fake tensors that no node stands for yet."""
+        if not isinstance(specs, TensorSpec):
+            return None if specs is None else [self.empty(spec) for spec in specs]
+        was_silent, self._silent = self._silent, True
+        try:
+            return aten.empty.memory_format(specs.shape, dtype=specs.dtype, device=device or self.device)
+        finally:
+            self._silent = was_silent
+
+    def fresh(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The same value, in memory of its own."""
+        copy = self.empty(TensorSpec.of(tensor), tensor.device)
+        self.frame.bind(copy, self.node(tensor))
+        return copy
+
+    def assign(self, target: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        self.frame.write(target, self.node(value))
+        return target
+
+    def as_constant(self, real: torch.Tensor) -> torch.Tensor:
+        if real.layout != torch.strided:
+            raise Untraceable("it uses a sparse tensor")
+        with no_modes():
+            snapshot = real.detach().clone(memory_format=torch.contiguous_format)
+        twin = self.empty(TensorSpec.of(real), real.device)
+        self.frame.bind(twin, self.frame.emit(constant, TensorSpec.of(real), snapshot))
+        return twin
+
+    def fake(self, tensor: torch.Tensor) -> torch.Tensor:
+        if is_fake(tensor):
+            return tensor
+        if id(tensor) not in self.frame.twins:
+            twin = self.as_constant(tensor)
+            self.frame.twins[id(tensor)] = (tensor, twin)
+            reason = "it changes in place a tensor that is not an input, a parameter or a buffer"
+            self.frame.storages[storage_id(twin)].read_only = reason
+        return self.frame.twins[id(tensor)][1]
+
+    def node(self, tensor: torch.Tensor) -> fx.Node:
+        return self.frame.node(self.fake(tensor))
+
+    def value(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """The real value of a tensor that is computed from constants alone."""
+        if not is_fake(tensor):
+            return tensor
+        goal = self.node(tensor)
+        if not goal.meta.get("known"):
+            return None
+        pending = [goal]
+        with no_modes(), torch.no_grad():
+            while pending:
+                node = pending[-1]
+                missing = [source for source in node.all_input_nodes if "value" not in source.meta]
+                pending += missing
+                if not missing and "value" not in pending.pop().meta:
+                    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta["value"])
+                    node.meta["value"] = node.target(*args, **kwargs)  # type: ignore[operator]
+        return goal.meta["value"]
+
+    def random_key(self) -> torch.Tensor:
+        if self.key is None:
+            self.key = self.empty(TensorSpec((2,), torch.int64))
+        for frame in self.frames:
+            if RANDOM_KEY not in frame.reads:
+                frame.read(RANDOM_KEY, self.key)
+                if frame.nested:
+                    frame.captured[RANDOM_KEY] = self.key
+        return self.key
+
+    def new_site(self) -> int:
+        """Drawn from torch's generator, so code that rewinds it (`torch.utils.checkpoint`) gets the same numbers."""
+        with no_modes():
+            return int(torch.randint(2**62, (), device="cpu"))

@@ -1,0 +1,99 @@
+"""Ops that are recorded as other ops, so that a graph has one spelling for each idea."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from abele.trace.random import uniform
+
+if TYPE_CHECKING:
+    from abele.trace.recorder import Recorder
+
+aten = torch.ops.aten
+#: Each takes the recorder and the call's arguments, and runs under the recorder. `NotImplemented` declines.
+REWRITES: dict[Any, Callable[..., Any]] = {}
+
+#: The value that each of these ops fills its result with. Uninitialised memory reads as 0, on every backend.
+FILLS: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys((aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted), lambda *_: 0),
+    **dict.fromkeys((aten.new_empty, aten.new_empty_strided, aten.zeros, aten.zeros_like), lambda *_: 0),
+    **dict.fromkeys((aten.new_zeros, aten.zero), lambda *_: 0),
+    **dict.fromkeys((aten.ones, aten.ones_like, aten.new_ones), lambda *_: 1),
+    **dict.fromkeys((aten.full, aten.full_like, aten.new_full, aten.scalar_tensor), lambda *args: args[-1]),
+}
+
+
+def rewrites(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(rule: Callable[..., Any]) -> Callable[..., Any]:
+        REWRITES.update(dict.fromkeys(ops, rule))
+        return rule
+
+    return register
+
+
+@rewrites(aten.copy_.default)
+def _copy(recorder: "Recorder", target: torch.Tensor, source: Any, non_blocking: bool = False) -> Any:
+    if not isinstance(source, torch.Tensor):
+        source = torch.full((), source, dtype=target.dtype, device=target.device)
+    return recorder.assign(target, source.to(target.device, target.dtype).expand(target.shape))
+
+
+@rewrites(aten.fill_.Scalar, aten.fill_.Tensor)
+def _fill(recorder: "Recorder", target: torch.Tensor, value: Any) -> Any:
+    return _copy(recorder, target, value)
+
+
+@rewrites(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
+def _batch_norm(recorder: "Recorder", x: Any, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Any:
+    """`native_batch_norm` changes its running statistics, though its schema does not say so."""
+    if mean is None or variance is None:
+        return NotImplemented
+    if not rest[0]:
+        return aten._native_batch_norm_legit_no_training.default(x, weight, bias, mean, variance, *rest[1:])
+    *results, new_mean, new_variance = aten._native_batch_norm_legit_functional(x, weight, bias, mean, variance, *rest)
+    _copy(recorder, mean, new_mean)
+    _copy(recorder, variance, new_variance)
+    return tuple(results)
+
+
+@rewrites(aten.unsafe_split.Tensor)
+def _unsafe_split(recorder: "Recorder", x: torch.Tensor, size: int, dim: int = 0) -> Any:
+    """The caller has promised that it does not rely on the pieces sharing memory with `x`."""
+    return [recorder.fresh(piece) for piece in x.split(size, dim)]
+
+
+def _draw(recorder: "Recorder", shape: Any) -> torch.Tensor:
+    return uniform(recorder.random_key(), recorder.new_site(), list(shape))
+
+
+@rewrites(aten.bernoulli.p)
+def _bernoulli(recorder: "Recorder", like: torch.Tensor, p: float = 0.5, generator: Any = None) -> Any:
+    if generator is not None or not 0 <= p <= 1:
+        return NotImplemented
+    return (_draw(recorder, like.shape) < p).to(like.dtype)
+
+
+@rewrites(aten.bernoulli_.float)
+def _bernoulli_(recorder: "Recorder", target: torch.Tensor, p: float = 0.5, generator: Any = None) -> Any:
+    return recorder.assign(target, aten.bernoulli.p(target, p, generator=generator))
+
+
+@rewrites(aten.native_dropout.default)
+def _dropout(recorder: "Recorder", x: torch.Tensor, p: float, train: bool | None) -> Any:
+    if train is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    keep = _draw(recorder, x.shape) < 1 - p
+    return x * keep * (1 / (1 - p) if p < 1 else 0.0), keep
+
+
+@rewrites(aten.rand.default)
+def _rand(recorder: "Recorder", shape: Any, dtype: Any = None, device: Any = None, **_: Any) -> Any:
+    if (dtype or torch.get_default_dtype()) != torch.float32:
+        return NotImplemented
+    return _draw(recorder, shape).to(device or "cpu")
+
+
+@rewrites(aten.rand_like.default)
+def _rand_like(recorder: "Recorder", like: torch.Tensor, dtype: Any = None, device: Any = None, **_: Any) -> Any:
+    return _rand(recorder, like.shape, dtype or like.dtype, device or like.device)
