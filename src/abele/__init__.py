@@ -13,6 +13,7 @@ _HOMES = {
     "build_op_library": "abele.ops.libraries",
     "register_op": "abele.ops.custom",
     "report": "abele.runtime",
+    "stages": "abele.runtime",
 }
 __all__ = list(_HOMES)
 

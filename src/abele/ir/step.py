@@ -14,6 +14,9 @@ Tensors = dict[str, torch.Tensor]
 #: An input that the forward pass changes in place comes back as an output, named with this prefix.
 CHANGED = "abele/changed/"
 
+# The families of slots in a step's routines. Each is followed by the front end's name for the tensor.
+STATE, INPUT, OUTPUT, GRADIENT, ACCUM = "state/", "input/", "output/", "gradient/", "accum/"
+
 
 @dataclass
 class Result:
@@ -66,7 +69,7 @@ class Grouping(NamedTuple):
 
 
 class Watch(NamedTuple):
-    """A value that is read after each weight update: a weight, a kind of optimizer state, or the loss scale."""
+    """An output that is read from the engine's state: a weight, a kind of optimizer state, or the loss scale."""
 
     kind: str
     weight: str = ""

@@ -1,0 +1,95 @@
+"""The weight update on real tensors, without tracing: by torch's fused kernels where they have the same formula."""
+
+import torch
+from torch import Tensor
+
+from abele.ir import Tensors
+from abele.ir.step import STATE
+from abele.optim.plan import Cohort, Plan, state_slot, widened
+from abele.torch_compat.optimizers import add_all, fused_adam, scale_all, sums
+
+# State that gets no gradient decays into the denormal numbers, on which a CPU is many times slower, and stays there.
+# So every few updates, what is about to get there becomes zero.
+_FLUSH_PERIOD, _FLUSH_BELOW = 32, 1e-35
+
+
+class InPlaceUpdate:
+    """Applies a plan to its slots."""
+
+    def __init__(self, plan: Plan, slots: Tensors) -> None:
+        self.plan, self.slots = plan, slots
+        #: For each cohort, its weights and then each kind of its state.
+        self.tensors = {
+            cohort.step: [[slots[STATE + name] for name in cohort.weights]]
+            + [[slots[state_slot(kind, name)] for name in cohort.weights] for kind in cohort.kinds]
+            for cohort in plan.cohorts
+        }
+        spec = plan.spec
+        self.fused = (
+            (spec.rule == "sgd" or (spec.rule == "adam" and spec.bias_correction))
+            and not (spec.auto_scale or spec.scaled_state or spec.stochastic_rounding)
+            and all(
+                tensor.dtype == widened(weight.dtype)
+                for lists in self.tensors.values()
+                for tensors in lists
+                for weight, tensor in zip(lists[0], tensors, strict=True)
+            )
+        )
+
+    def __call__(self, gradients: Tensors) -> None:
+        """Update the weights that have a sum of scaled gradients here. The sums are left as they are."""
+        plan = self.plan
+        if not all(cohort.weights[0] in gradients for cohort in plan.cohorts):
+            plan = plan.only(gradients)
+        if self.fused:
+            self._run_kernels(plan, gradients)
+        else:
+            for slot, value in plan.update(self.slots, gradients):
+                self.slots[slot].copy_(value)
+        for cohort in plan.cohorts:
+            step = self.slots[cohort.step]
+            if step.is_cpu and step.item() % _FLUSH_PERIOD == 0:
+                for tensors in self.tensors[cohort.step][1:]:
+                    for tensor in tensors:
+                        torch.ops.aten.hardshrink.out(tensor, _FLUSH_BELOW, out=tensor)
+
+    def _run_kernels(self, plan: Plan, gradients: Tensors) -> None:
+        spec = plan.spec
+        unscale = 1 / (min(spec.loss_scaling, plan.scale_limit or spec.loss_scaling) * plan.divisor)
+        if spec.clips:
+            factors = plan.gradient_factors(self.slots, gradients, torch.tensor(unscale, dtype=torch.float64))
+            gradients = {name: g * float(factors.get(name, unscale)) for name, g in gradients.items()}
+        elif unscale != 1:
+            gradients = {name: g * unscale for name, g in gradients.items()}
+        for cohort in plan.cohorts:
+            values = spec.values_of(spec.groups[cohort.number])
+            step = self.slots[cohort.step].add_(1)
+            own = [gradients[name].contiguous() for name in cohort.weights]
+            weights, *state = self.tensors[cohort.step]
+            if spec.rule == "adam":
+                fused_adam(weights, own, state[0], state[1], step, values, spec.decay == "decoupled")
+            else:
+                _sgd(cohort, values, weights, own, state[0] if state else [])
+
+
+def _sgd(
+    cohort: Cohort, values: dict[str, float], weights: list[Tensor], gradients: list[Tensor], velocities: list[Tensor]
+) -> None:
+    lr, momentum, decay, scaling = (values[key] for key in ("lr", "momentum", "weight_decay", "velocity_scaling"))
+    gain = (1 - values["dampening"]) * scaling
+    combined = cohort.kinds == ["accl"]
+    decayed = sums(gradients, weights, alpha=decay) if decay and (cohort.group.nesterov or not combined) else gradients
+    if not velocities:
+        add_all(weights, decayed, alpha=-lr * gain / scaling)
+        return
+    if not combined:
+        scale_all(velocities, momentum)
+    add_all(velocities, gradients if combined else decayed, alpha=gain)
+    if cohort.group.nesterov:
+        add_all(weights, sums(decayed, velocities, alpha=momentum / scaling), alpha=-lr)
+    else:
+        add_all(weights, velocities, alpha=-lr / scaling)
+    if combined:
+        scale_all(velocities, momentum)
+        if decay:
+            add_all(velocities, weights, alpha=gain * decay)

@@ -1,0 +1,178 @@
+"""An optimizer laid out in slots, and the weight update as a pure function of them."""
+
+import dataclasses
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from abele.ir import Tensors
+from abele.ir.step import STATE
+from abele.optim import scaling
+from abele.optim.rules import RULES, first_state
+from abele.optim.spec import Group, OptimizerSpec
+from abele.trace.random import uniform
+
+#: The random stream of stochastic rounding. All replicas share it, so their weights stay equal.
+ROUNDING_KEY = "abele/rounding"
+PREVIOUS_SCALE = "optimizer/previous_loss_scale"
+
+
+def state_slot(kind: str, weight: str) -> str:
+    return f"optimizer/{kind}/{weight}"
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which a weight's gradients are added up and its update is worked out."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+class Cohort(NamedTuple):
+    """Weights of one group that have had the same number of updates, and so share all scalar arithmetic."""
+
+    number: int
+    group: Group
+    kinds: list[str]
+    weights: list[str]
+
+    @property
+    def step(self) -> str:
+        return state_slot("step", self.weights[0])
+
+
+@dataclass
+class Plan:
+    """Which slots an optimizer keeps, and how one update changes them."""
+
+    spec: OptimizerSpec
+    cohorts: list[Cohort]
+    #: The weights under each of the spec's clips.
+    clipped: list[list[str]]
+    #: What a sum of gradients is divided by.
+    divisor: int
+    scale_limit: float | None
+
+    @classmethod
+    def make(
+        cls,
+        spec: OptimizerSpec,
+        copies: Mapping[str, Sequence[str]],
+        ages: Mapping[str, Hashable],
+        divisor: int,
+        scale_limit: float | None,
+    ) -> "Plan":
+        """`copies` names the tensors that hold each trained weight. Weights whose `ages` differ count steps apart."""
+        cohorts = []
+        for number, group in enumerate(spec.groups):
+            by_age: dict[Hashable, list[str]] = {}
+            for weight in group.weights:
+                if weight in copies:
+                    by_age.setdefault(ages.get(weight, 0), []).extend(copies[weight])
+            kinds = RULES[spec.rule].kinds(spec, group)
+            cohorts += [Cohort(number, group, kinds, weights) for weights in by_age.values()]
+        clipped = [
+            [copy for weight in (copies if clip.weights is None else clip.weights) for copy in copies.get(weight, ())]
+            for clip in spec.clips
+        ]
+        return cls(spec, cohorts, clipped, divisor, scale_limit)
+
+    @property
+    def counts_steps(self) -> bool:
+        """Whether the number of past updates enters the formula."""
+        return self.spec.bias_correction and self.spec.rule in ("adam", "adamax", "lamb")
+
+    def fits(self, spec: OptimizerSpec) -> bool:
+        """Whether new values in the slots are enough to turn this optimizer into `spec`."""
+        kinds = RULES[spec.rule].kinds
+        return spec.structure() == self.spec.structure() and all(
+            len(kinds(spec, spec.groups[cohort.number])) <= len(cohort.kinds) for cohort in self.cohorts
+        )
+
+    def values(self) -> dict[str, float]:
+        """The hyperparameters, by slot."""
+        values = {scaling.LOSS_SCALING: self.spec.loss_scaling}
+        for number, group in enumerate(self.spec.groups):
+            values |= {f"hyper/{number}/{key}": value for key, value in self.spec.values_of(group).items()}
+        return values | {f"hyper/clip/{number}": clip.max_norm for number, clip in enumerate(self.spec.clips)}
+
+    def first_slots(self, weights: Mapping[str, Tensor], device: torch.device) -> Tensors:
+        """The hyperparameters and the state before any update."""
+        scalars = self.values() | {cohort.step: 0.0 for cohort in self.cohorts}
+        if self.spec.auto_scale:
+            scalars |= {scaling.FACTOR: 1.0, scaling.COUNTER: 0.0}
+        if self.spec.scaled_state:
+            scalars[PREVIOUS_SCALE] = self.spec.loss_scaling
+        slots = {slot: torch.tensor(value, dtype=torch.float64, device=device) for slot, value in scalars.items()}
+        for _, group, kinds, names in self.cohorts:
+            for name in names:
+                slots |= {state_slot(k, name): first_state(self.spec, group, k, weights[STATE + name]) for k in kinds}
+        return slots
+
+    def only(self, weights: Mapping[str, Tensor]) -> "Plan":
+        """The plan without the cohorts that got no gradient."""
+        cohorts = [cohort for cohort in self.cohorts if cohort.weights[0] in weights]
+        clipped = [[name for name in names if name in weights] for names in self.clipped]
+        return dataclasses.replace(self, cohorts=cohorts, clipped=clipped)
+
+    def gradient_factors(self, slots: Mapping[str, Tensor], sums: Tensors, unscale: Tensor) -> Tensors:
+        """For each clipped weight, what turns the sum of its scaled gradients into the gradient to step along."""
+        factors: Tensors = {}
+        for number, names in enumerate(self.clipped):
+            if not names:
+                continue
+            squares = [(sums[name].to(widened(sums[name].dtype)) ** 2).sum().double() for name in names]
+            squares = [square * factors.get(name, unscale) ** 2 for name, square in zip(names, squares, strict=True)]
+            norm, most = torch.stack(squares).sum().sqrt(), slots[f"hyper/clip/{number}"]
+            shrink = torch.where(norm <= most, 1.0, most / norm)
+            shared = shrink * unscale
+            factors |= {name: factors[name] * shrink if name in factors else shared for name in names}
+        return factors
+
+    def update(self, slots: Mapping[str, Tensor], sums: Tensors) -> Iterator[tuple[str, Tensor]]:
+        """The new value of each slot, from the sums of the scaled gradients. No slot is read after it is given."""
+        spec, rule = self.spec, RULES[self.spec.rule]
+        scale = scaling.loss_scale(slots, self.scale_limit)
+        unscale = 1 / (scale * self.divisor)
+        factors = self.gradient_factors(slots, sums, unscale)
+        finite = torch.stack([g.isfinite().all() for g in sums.values()]).all() if spec.auto_scale else None
+        sites = iter(range(len(slots)))
+
+        def stored(slot: str, value: Tensor) -> tuple[str, Tensor]:
+            old = slots[slot]
+            if spec.stochastic_rounding and old.dtype == torch.float16:
+                value = scaling.round_stochastically(value, uniform(slots[ROUNDING_KEY], next(sites), old.shape))
+            value = value.to(old.dtype)
+            return slot, value if finite is None else torch.where(finite, value, old)
+
+        for cohort in self.cohorts:
+            step = slots[cohort.step] + 1
+            values = {key: slots[f"hyper/{cohort.number}/{key}"] for key in spec.values_of(cohort.group)}
+            exact = rule.coefficients(spec, values, step) | {"unscale": unscale}
+            if spec.scaled_state:
+                for kind, power in (("accl1", 1), ("accl2", 1 if spec.rule == "adamax" else 2)):
+                    exact |= {f"from {kind}": slots[PREVIOUS_SCALE] ** -power, f"to {kind}": scale**power}
+            rounded: dict[torch.dtype, Tensors] = {}
+            for name in cohort.weights:
+                dtype = widened(slots[STATE + name].dtype)
+                if dtype not in rounded:
+                    rounded[dtype] = {key: value.to(dtype) for key, value in exact.items()}
+                c = rounded[dtype]
+                gradient = sums[name].to(dtype) * (factors[name].to(dtype) if name in factors else c["unscale"])
+                state = {kind: slots[state_slot(kind, name)].to(dtype) for kind in cohort.kinds}
+                if spec.scaled_state:
+                    state = {kind: value * c[f"from {kind}"] for kind, value in state.items()}
+                weight, state = rule.step(spec, cohort.group, c, slots[STATE + name].to(dtype), gradient, state)
+                yield stored(STATE + name, weight)
+                for kind, value in state.items():
+                    yield stored(state_slot(kind, name), value * c[f"to {kind}"] if spec.scaled_state else value)
+            yield stored(cohort.step, step)
+        if spec.scaled_state:
+            yield stored(PREVIOUS_SCALE, scale)
+        if spec.stochastic_rounding:
+            key = slots[ROUNDING_KEY]
+            yield ROUNDING_KEY, key + torch.arange(2, device=key.device)
+        if spec.auto_scale and finite is not None:
+            counts = sums[scaling.HISTOGRAM]
+            yield from scaling.next_scale(slots, counts, finite, spec.auto_scale, self.scale_limit).items()

@@ -1,0 +1,1 @@
+"""From a front end's forward pass to the routines of a step."""

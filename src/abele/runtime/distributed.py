@@ -1,0 +1,82 @@
+"""The other processes of a run, on `torch.distributed`."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from abele.errors import AbeleError
+
+
+class Place(NamedTuple):
+    """Which of how many processes this is."""
+
+    index: int = 0  # type: ignore[assignment]
+    size: int = 1
+
+
+def place() -> Place:
+    if dist.is_available() and dist.is_initialized():
+        return Place(dist.get_rank(), dist.get_world_size())
+    return Place(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+
+
+def device() -> torch.device:
+    """The device that ABELE_DEVICE asks for. Each process on a host takes its own GPU."""
+    name = os.environ.get("ABELE_DEVICE") or "cpu"
+    if name not in ("cpu", "cuda"):
+        raise AbeleError(f"ABELE_DEVICE is {name!r}. Set it to cpu or cuda.")
+    if name == "cpu":
+        return torch.device("cpu")
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    if index >= torch.cuda.device_count():
+        raise AbeleError(
+            f"ABELE_DEVICE is cuda and this process needs GPU {index}, but PyTorch finds {torch.cuda.device_count()}. "
+            "Set it to cpu, or start at most one process for each GPU."
+        )
+    return torch.device("cuda", index)
+
+
+def join() -> None:
+    """Connect to the other processes, unless there are none or that has been done."""
+    if place().size == 1 or dist.is_initialized():
+        return
+    if device().type == "cuda":
+        torch.cuda.set_device(device())
+    with _reaching_the_others():
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device().type == "cuda" else "gloo")
+
+
+@contextmanager
+def _reaching_the_others() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        index, size = place()
+        raise AbeleError(f"Instance {index} of {size} cannot reach the other instances: {error}") from error
+
+
+def add_up(buckets: Iterable[Tensor]) -> None:
+    """Replace each tensor by its sum over all processes."""
+    with _reaching_the_others():
+        for work in [dist.all_reduce(bucket, async_op=True) for bucket in buckets]:
+            work.wait()
+
+
+def broadcast(tensors: Iterable[Tensor], source: int = 0) -> None:
+    """Replace each tensor by that of one process."""
+    with _reaching_the_others():
+        for tensor in tensors:
+            dist.broadcast(tensor, source)
+
+
+def gather(stacked: Tensor) -> Tensor:
+    """All processes' tensors, joined along the first dimension."""
+    parts = [torch.empty_like(stacked) for _ in range(place().size)]
+    with _reaching_the_others():
+        dist.all_gather(parts, stacked)
+    return torch.cat(parts)

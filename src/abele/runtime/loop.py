@@ -1,0 +1,201 @@
+"""The loop of one call: over iterations, accumulated micro-batches and replicas."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from abele.errors import AbeleError
+from abele.ir import StepConfig, Tensors, TensorSpec, Watch, has_effect
+from abele.ir.step import ACCUM, INPUT, OUTPUT, STATE
+from abele.optim import scaling
+from abele.passes.collectives import exchange
+from abele.passes.compose import all_nodes
+from abele.passes.differentiate import MicroStep
+from abele.runtime import distributed
+from abele.runtime.collectives import Lockstep
+from abele.runtime.interrupts import InterruptGuard
+from abele.runtime.outputs import Deliver, Outputs, apply_mode, leading_shape, mode_of
+from abele.runtime.runners import Native, Runner
+from abele.runtime.state import DeviceState
+
+#: Native code keeps every value of an output that is summed or thinned out, if that takes at most this many bytes.
+_MOST_SPARE_BYTES = 1 << 24
+
+
+class Loop:
+    """Feeds a runner. Native code takes whole blocks of micro-batches, unless something must happen between them."""
+
+    def __init__(self, step: MicroStep, state: DeviceState, inputs: dict[str, TensorSpec], config: StepConfig) -> None:
+        self.step, self.state, self.config = step, state, config
+        self.count = config.iterations * config.accumulation
+        #: For each input: its slot, its dtype, its shape for a call, and which of its columns each replica takes.
+        self.inputs = {}
+        for name, (shape, dtype) in inputs.items():
+            grouping = config.input_groups.get(name)
+            columns = [grouping.group_of(replica) if grouping else replica for replica in range(config.replicas)]
+            self.inputs[name] = (INPUT + name, dtype, (self.count, max(columns) + 1, *shape), columns)
+        self.outputs = {name: (OUTPUT + name, mode_of(name, config), spec) for name, spec in step.outputs.items()}
+        nodes = list(all_nodes(step.routine)) if step.routine else []
+        self.lockstep = any(node.target is exchange for node in nodes)
+        several = config.replicas > 1 or config.distributed
+        self.broadcast = [name for name in step.written if config.broadcast_buffers and several]
+        spare = sum(
+            spec.numel * spec.dtype.itemsize for _, mode, spec in self.outputs.values() if mode.kind in ("sum", "every")
+        )
+        self.in_blocks = not (
+            self.lockstep
+            or config.watch
+            or spare * self.count * config.replicas > _MOST_SPARE_BYTES
+            or (config.replicas > 1 and any(map(has_effect, nodes)))
+        )
+        optimizer = state.optimizer_slots()
+        self.watched = {name: self._reader(watch, optimizer) for name, watch in config.watch.items()}
+
+    def run(self, runner: Runner, inputs: Tensors) -> Tensors:
+        given = {slot: self._check(name, inputs, dtype, shape) for name, (slot, dtype, shape, _) in self.inputs.items()}
+        if self.in_blocks and isinstance(runner, Native):
+            return self._run_blocks(runner, given)
+        columns = {slot: columns for slot, _, _, columns in self.inputs.values()}
+        outputs = Outputs(self.config, None, given)
+        self._run_singly(runner, lambda i, r: {slot: t[i, columns[slot][r]] for slot, t in given.items()}, outputs)
+        return outputs.results
+
+    def run_stepwise(self, runner: Runner, fetch: Callable[[str, int], Tensor], deliver: Deliver) -> None:
+        current: dict[tuple[str, int], Tensor] = {}
+
+        def inputs(index: int, replica: int) -> Tensors:
+            for name, (slot, dtype, shape, columns) in self.inputs.items():
+                if columns.index(columns[replica]) == replica:
+                    given = {name: fetch(name, replica)}
+                    current[slot, columns[replica]] = self._check(name, given, dtype, shape[2:]).clone()
+            return {slot: current[slot, columns[replica]] for slot, _, _, columns in self.inputs.values()}
+
+        self._run_singly(runner, inputs, Outputs(self.config, deliver, {}))
+
+    def _check(self, name: str, inputs: Tensors, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+        tensor = inputs.get(name)
+        if tensor is None:
+            raise AbeleError(f"No value was given for the input {name!r}.")
+        if tensor.dtype != dtype:
+            raise AbeleError(f"The input {name!r} was compiled as {dtype}, and is now {tensor.dtype}.")
+        if tensor.requires_grad:
+            tensor = tensor.detach()
+        if tensor.device != self.state.device:
+            tensor = tensor.to(self.state.device, non_blocking=self.state.device.type == "cuda")
+        try:
+            return tensor.contiguous().view(shape)
+        except RuntimeError:
+            raise AbeleError(
+                f"The input {name!r} must have the elements of shape {list(shape)}, and has shape {list(tensor.shape)}."
+            ) from None
+
+    # Micro-batch by micro-batch
+
+    def _run_singly(self, runner: Runner, inputs: Callable[[int, int], Tensors], outputs: Outputs) -> None:
+        config = self.config
+
+        def collect(index: int, replica: int, values: Tensors) -> None:
+            for slot, value in values.items():
+                outputs.add(slot.removeprefix(OUTPUT), index, replica, value)
+
+        def micro_batch(index: int, replica: int) -> None:
+            runner.micro_batch(replica, inputs(index, replica), partial(collect, index, replica))
+
+        def watch(index: int, moment: str) -> None:
+            for name, read in self.watched.items():
+                if self._moment(name) == moment:
+                    for replica in range(config.replicas):
+                        outputs.add(name, index, replica, read(replica))
+
+        with InterruptGuard() as guard:
+            for index in range(self.count):
+                watch(index, "start")
+                if self.lockstep:
+                    gather = distributed.gather if config.distributed else lambda stacked: stacked
+                    Lockstep(config.replicas, gather).run(partial(micro_batch, index))
+                else:
+                    for replica in range(config.replicas):
+                        micro_batch(index, replica)
+                watch(index, "before update")
+                if (index + 1) % config.accumulation == 0:
+                    self._finish_iteration(runner, guard)
+                watch(index, "after update")
+
+    def _finish_iteration(self, runner: Runner, guard: InterruptGuard) -> None:
+        state = self.state
+        if state.buckets:
+            totals, *others = state.buckets
+            for buckets in others:
+                for total, bucket in zip(totals, buckets, strict=True):
+                    total.add_(bucket)
+                    bucket.zero_()
+            if self.config.distributed:
+                distributed.add_up(totals)
+        if state.plan:
+            guard.whole(runner.update)
+        if self.broadcast:
+            if self.config.distributed:
+                alike = [name for name in self.broadcast if name not in self.config.state_groups]
+                distributed.broadcast(state.shared[STATE + name] for name in alike)
+            state.spread(self.broadcast)
+
+    def _moment(self, name: str) -> str:
+        """When in a micro-batch a watched value is read."""
+        kind = self.config.watch[name].kind
+        if kind == "loss_scale":
+            return "start"
+        accumulating = self.config.accumulation > 1 and mode_of(name, self.config).kind != "final"
+        return "before update" if kind == "accum" or accumulating else "after update"
+
+    def _reader(self, watch: Watch, optimizer: dict[str, dict[str, list[str]]]) -> Callable[[int], Tensor]:
+        """A function that gives the watched value on a replica."""
+        (kind, weight), state = watch, self.state
+        if kind == "weight" and weight in state.specs:
+            return lambda replica: state.replicas[replica][STATE + weight]
+        if kind == "accum" and ACCUM + weight in state.replicas[0]:
+            return lambda replica: state.replicas[replica][ACCUM + weight]
+        if kind == "loss_scale" and state.plan:
+            return lambda replica: scaling.loss_scale(state.shared, self.step.scale_limit).float()
+        if kind not in optimizer.get(weight, {}):
+            raise AbeleError(f"There is no {kind} to return for {weight or 'the optimizer'!r}.")
+        slots = dict(zip(state.copies(weight), optimizer[weight][kind], strict=True))
+
+        def read(replica: int) -> Tensor:
+            value = state.shared[slots[state.copy_of(weight, replica)]]
+            return value.float() if kind == "step" or not weight else value
+
+        return read
+
+    # In blocks
+
+    def _run_blocks(self, runner: Native, given: Tensors) -> Tensors:
+        config, count, device = self.config, self.count, self.state.device
+        results: Tensors = {}
+        streams: list[Tensors] = [{} for _ in range(config.replicas)]
+        for slot, _, _, columns in self.inputs.values():
+            if slot in runner.inputs:
+                for own, column in zip(streams, columns, strict=True):
+                    own[slot] = given[slot].select(1, column)
+        for name, (slot, mode, (shape, dtype)) in self.outputs.items():
+            final = mode.kind == "final"
+            leading = leading_shape(mode, config) if final else (config.iterations, config.accumulation, len(streams))
+            result = results[name] = torch.empty((*leading, *shape), dtype=dtype, device=device)
+            _, row, column, *inner = result.stride()
+            for replica, own in enumerate(streams):
+                own[slot] = result.as_strided((count, *shape), (0 if final else row, *inner), replica * column)
+        if self.state.buckets or self.broadcast:
+            with InterruptGuard() as guard:
+                for start in range(0, count, config.accumulation):
+                    for replica, own in enumerate(streams):
+                        block = {slot: rows[start : start + config.accumulation] for slot, rows in own.items()}
+                        runner.stream(replica, block, config.accumulation)
+                    self._finish_iteration(runner, guard)
+        else:
+            for replica, own in enumerate(streams):
+                runner.stream(replica, own, count)
+        for name, (_, mode, _) in self.outputs.items():
+            if mode.kind in ("sum", "every"):
+                results[name] = apply_mode(mode, results[name])
+        return results if device.type == "cpu" else {name: result.cpu() for name, result in results.items()}

@@ -1,0 +1,203 @@
+"""The tensors that stay on the device between calls."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+from abele.errors import AbeleError
+from abele.ir import RANDOM_KEY, StepConfig, Tensors, TensorSpec
+from abele.ir.step import ACCUM, STATE
+from abele.optim import scaling
+from abele.optim.plan import ROUNDING_KEY, Plan, state_slot, widened
+from abele.passes.collectives import REPLICA
+from abele.runtime.distributed import Place
+
+_BUCKET_ELEMENTS = 1 << 22
+#: Accumulators start at multiples of this many elements, so that vector loads stay within cache lines.
+_ALIGNMENT = 16
+_SEED_STEP = 0x9E3779B97F4A7C15
+
+
+class DeviceState:
+    """Owns every slot's tensor. They are only ever changed in place, so compiled code can hold on to them.
+
+    `shared` is what the weight update sees. State with replica groups has a *copy* there for each group.
+    `replicas[r]` is what a micro-batch sees on replica r: tensors of `shared`, and its own of what it writes.
+    """
+
+    def __init__(
+        self, first: Tensors, written: Iterable[str], config: StepConfig, place: Place, device: torch.device
+    ) -> None:
+        self.config, self.device = config, device
+        #: The numbers of this process's replicas among all.
+        self.numbers = range(place.index * config.replicas, (place.index + 1) * config.replicas)
+        self.specs = {name: TensorSpec.of(value) for name, value in first.items()}
+        self.shared: Tensors = {ROUNDING_KEY: torch.zeros(2, dtype=torch.int64, device=device)}
+        self.replicas: list[Tensors] = [
+            {REPLICA: torch.tensor(number, device=device), RANDOM_KEY: self.shared[ROUNDING_KEY].clone()}
+            for number in self.numbers
+        ]
+        self.private = set(written)
+        for name, value in first.items():
+            for copy, part in zip(self.copies(name), self._parts(name, value), strict=True):
+                self.shared[STATE + copy] = part.detach().to(device, copy=True, memory_format=torch.contiguous_format)
+            taken = set()
+            for replica, slots in enumerate(self.replicas):
+                copy = self.copy_of(name, replica)
+                tensor = self.shared[STATE + copy]
+                slots[STATE + name] = tensor.clone() if name in self.private and copy in taken else tensor
+                taken.add(copy)
+        self.plan: Plan | None = None
+        self.trained: list[str] = []
+        #: Flat tensors that hold all the accumulators, so that few messages reduce them. One list for each owner.
+        self.buckets: list[list[Tensor]] = []
+        self.accumulators: Tensors = {}
+        self.seed(config.seed)
+
+    def copies(self, name: str) -> list[str]:
+        if name not in self.config.state_groups:
+            return [name]
+        return [f"{name}[{group}]" for group in range(self.specs[name].shape[0])]
+
+    def copy_of(self, name: str, replica: int) -> str:
+        grouping = self.config.state_groups.get(name)
+        return f"{name}[{grouping.group_of(self.numbers[replica])}]" if grouping else name
+
+    def _parts(self, name: str, value: Tensor) -> Iterable[Tensor]:
+        return value.unbind() if name in self.config.state_groups else [value]
+
+    def _joined(self, name: str, parts: list[Tensor]) -> Tensor:
+        return torch.stack(parts).cpu() if name in self.config.state_groups else parts[0].to("cpu", copy=True)
+
+    def read(self, name: str, replica: int) -> Tensor:
+        self._check_name(name)
+        if name in self.config.state_groups:
+            return self._joined(name, [self.shared[STATE + copy] for copy in self.copies(name)])
+        return self._joined(name, [self.replicas[replica][STATE + name]])
+
+    def write(self, values: Mapping[str, Tensor]) -> None:
+        for name, value in values.items():
+            self._check_name(name)
+            _check_shape(repr(name), value, self.specs[name].shape)
+        for name, value in values.items():
+            for copy, part in zip(self.copies(name), self._parts(name, value.detach()), strict=True):
+                self.shared[STATE + copy].copy_(part)
+        self.spread(name for name in values if name in self.private)
+
+    def spread(self, names: Iterable[str]) -> None:
+        """Give every replica the value that the first of its group has."""
+        for name in names:
+            for replica, slots in enumerate(self.replicas):
+                slots[STATE + name].copy_(self.shared[STATE + self.copy_of(name, replica)])
+
+    def take_replicas(self, other: "DeviceState") -> None:
+        """Carry on the random streams and the replicas' own buffers of the state that this one replaces."""
+        self.shared[ROUNDING_KEY].copy_(other.shared[ROUNDING_KEY])
+        for slots, old in zip(self.replicas, other.replicas, strict=True):
+            for slot in (RANDOM_KEY, *(STATE + name for name in self.private)):
+                slots[slot].copy_(old[slot])
+
+    def _check_name(self, name: str) -> None:
+        if name not in self.specs:
+            raise AbeleError(f"The compiled model has no weight or buffer named {name!r}.")
+
+    # The optimizer
+
+    def install(self, plan: Plan, trained: list[str], accumulate: bool, apart: bool) -> None:
+        """Make a new optimizer's slots. With `apart`, each replica has accumulators of its own."""
+        self.plan, self.trained = plan, trained
+        self.shared = {slot: t for slot, t in self.shared.items() if slot.startswith(STATE) or slot == ROUNDING_KEY}
+        self.shared |= plan.first_slots(self.shared, self.device)
+        for slots in self.replicas:
+            slots.pop(scaling.FACTOR, None)
+            slots |= {slot: self.shared[slot] for slot in (scaling.LOSS_SCALING, scaling.FACTOR) if slot in self.shared}
+        self.buckets, self.accumulators = [], {}
+        if not accumulate:
+            return
+        specs = {copy: TensorSpec.of(self.shared[STATE + copy]) for name in trained for copy in self.copies(name)}
+        extra = {scaling.HISTOGRAM: TensorSpec((2,), torch.float32)} if plan.spec.auto_scale else {}
+        for replica, slots in enumerate(self.replicas):
+            if apart or replica == 0:
+                own = self._allocate(specs | extra)
+                self.accumulators = self.accumulators or own
+            slots |= {ACCUM + name: own[self.copy_of(name, replica)] for name in (*trained, *extra)}
+        self.shared |= {ACCUM + copy: tensor for copy, tensor in self.accumulators.items()}
+
+    def _allocate(self, specs: dict[str, TensorSpec]) -> Tensors:
+        tensors: Tensors = {}
+        self.buckets.append([])
+        for dtype in dict.fromkeys(widened(spec.dtype) for spec in specs.values()):
+            starts, end = {}, 0
+            for name, spec in specs.items():
+                if widened(spec.dtype) == dtype:
+                    starts[name] = end
+                    end += -(-spec.numel // _ALIGNMENT) * _ALIGNMENT
+            flat = torch.zeros(end, dtype=dtype, device=self.device)
+            self.buckets[-1] += flat.split(_BUCKET_ELEMENTS)
+            tensors |= {name: flat[at : at + specs[name].numel].view(specs[name].shape) for name, at in starts.items()}
+        return tensors
+
+    def clear_accumulators(self) -> None:
+        for buckets in self.buckets:
+            for bucket in buckets:
+                bucket.zero_()
+
+    def optimizer_slots(self) -> dict[str, dict[str, list[str]]]:
+        """By weight and kind of optimizer state, the slot of each copy. The weight "" has what no weight owns."""
+        if not self.plan:
+            return {}
+        cohorts = {copy: cohort for cohort in self.plan.cohorts for copy in cohort.weights}
+        slots = {}
+        for name in self.trained:
+            copies = self.copies(name)
+            cohort = cohorts[copies[0]]
+            slots[name] = {kind: [state_slot(kind, copy) for copy in copies] for kind in cohort.kinds}
+            if self.plan.counts_steps:
+                slots[name]["step"] = [cohort.step] * len(copies)
+        common = [slot for slot in self.shared if slot.startswith("optimizer/") and slot.count("/") == 1]
+        slots[""] = {slot.removeprefix("optimizer/"): [slot] for slot in common}
+        return {name: kinds for name, kinds in slots.items() if kinds}
+
+    def read_optimizer(self) -> dict[str, Tensors]:
+        def value(name: str, kind: str, slots: list[str]) -> Tensor:
+            tensor = self._joined(name, [self.shared[slot] for slot in slots])
+            return tensor.float() if kind == "step" else tensor
+
+        return {
+            name: {kind: value(name, kind, slots) for kind, slots in kinds.items()}
+            for name, kinds in self.optimizer_slots().items()
+        }
+
+    def optimizer_writes(self, values: Mapping[str, Mapping[str, Tensor]]) -> Tensors:
+        """Check optimizer state from the host, and give it by slot."""
+        known, writes = self.optimizer_slots(), {}
+        for name, kinds in values.items():
+            for kind, value in kinds.items():
+                if kind not in known.get(name, {}):
+                    raise AbeleError(f"The optimizer keeps no {kind!r} for {name!r}. Is the state another optimizer's?")
+                slots = known[name][kind]
+                shape = self.shared[slots[0]].shape
+                if value.numel() != shape.numel() * len(slots) or shape.numel() > 1:
+                    _check_shape(f"The {kind} of {name!r}", value, self.specs[name].shape if shape else ())
+                writes |= dict(zip(slots, value.detach().reshape(len(slots), *shape), strict=True))
+        return writes
+
+    # Random streams
+
+    def seed(self, seed: int) -> None:
+        """Restart the streams. A replica's depends on its number alone, whichever process it is in."""
+        keys = {-1: self.shared[ROUNDING_KEY]}
+        keys |= {number: slots[RANDOM_KEY] for number, slots in zip(self.numbers, self.replicas, strict=True)}
+        for number, key in keys.items():
+            key.copy_(torch.tensor([(seed + number * _SEED_STEP) % 2**63, 0]))
+
+    def random_keys(self) -> list[Tensor]:
+        """One for each replica, then that of stochastic rounding if it is on."""
+        keys = [slots[RANDOM_KEY] for slots in self.replicas]
+        return [*keys, self.shared[ROUNDING_KEY]] if self.plan and self.plan.spec.stochastic_rounding else keys
+
+
+def _check_shape(what: str, value: Tensor, shape: tuple[int, ...]) -> None:
+    if value.shape != shape:
+        raise AbeleError(f"{what} has shape {list(shape)} on the device, and cannot take one of {list(value.shape)}.")
