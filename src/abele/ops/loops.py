@@ -1,0 +1,224 @@
+"""Loops whose body is recorded once, however often it runs."""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from abele.errors import AbeleError, Untraceable
+from abele.ir import RANDOM_KEY, Routine, TensorSpec, primitive, spec_of
+from abele.ops.bodies import Body, as_function, assemble, local, record_body, snapshot
+from abele.ops.host import as_specs
+from abele.trace import constant_value, inline, is_tracing
+
+Tensors = list[torch.Tensor]
+Step = Callable[[torch.Tensor, Tensors], tuple[torch.Tensor | None, Sequence[torch.Tensor], Sequence[torch.Tensor]]]
+
+#: A counted loop that comes to at most this many nodes is written out, so that it compiles with its surroundings.
+_SHORT = 400
+#: The gradient keeps the carried values of every iteration, so a loop that can stop early needs a modest bound.
+_LONGEST_HISTORY = 100_000
+
+
+def loop(
+    body: Step,
+    carried: Sequence[torch.Tensor],
+    count: int | torch.Tensor | None,
+    go: torch.Tensor | None = None,
+    rows: int | None = None,
+) -> tuple[Tensors, Tensors]:
+    """Run `go, carried, items = body(index, carried)` while `index < count` and `go`, where `None` sets no limit.
+
+    Returns the last `carried`, and each item's values stacked into `rows` rows, which default to an int `count`.
+    The rows after an early stop are zero.
+    """
+    device = next((x.device for x in (*carried, count, go) if isinstance(x, torch.Tensor)), torch.device("cpu"))
+    if isinstance(count, torch.Tensor) and constant_value(count) is not None:
+        count = int(count)
+    if isinstance(count, int):
+        count = max(count, 0)
+        rows = count if rows is None else rows
+    specs = [TensorSpec.of(tensor) for tensor in carried]
+    conditional = go is not None
+
+    def step(index: torch.Tensor, *values: torch.Tensor) -> Tensors:
+        nonlocal conditional
+        go_on, results, items = body(index, list(values))
+        if (found := [TensorSpec.of(result) for result in results]) != specs:
+            raise AbeleError(
+                "A loop's body must return as many tensors as it takes, with the same shapes and dtypes, "
+                f"but it takes {specs} and returns {found}."
+            )
+        if items and rows is None:
+            raise AbeleError("A loop that collects a value from each iteration needs a count that is fixed.")
+        conditional = conditional or go_on is not None
+        return [_flag(go_on, device), *results, *items]
+
+    limit = sys.maxsize if count is None else count
+    if not is_tracing():
+        done, *results = _iterate(step, int(limit), go is None or bool(go), rows or 0, list(carried), [], device)
+        if not done:  # Then nothing has shown what the items look like.
+            routine = assemble(step, [_index(0, device), *carried], "loop", device)
+            results += _zeros(_item_specs(routine, len(carried), rows or 0), device)
+    else:
+        recorded = record_body(step, [_index(0, device), *carried], "loop")
+        plan = _Plan(recorded, len(carried), limit, _flag(go, device) if conditional else None, rows, device)
+        results = list(_Loop.apply(plan, *local([*carried, *recorded.trained])))
+    return results[: len(carried)], results[len(carried) :]
+
+
+def _flag(value: torch.Tensor | None, device: torch.device) -> torch.Tensor:
+    if value is not None and value.numel() != 1:
+        raise AbeleError(f"A loop's condition must have one element, but this one has shape {list(value.shape)}.")
+    return torch.ones((), dtype=torch.bool, device=device) if value is None else value.reshape(()).bool()
+
+
+def _index(value: int, device: torch.device) -> torch.Tensor:
+    return torch.full((), value, dtype=torch.int64, device=device)
+
+
+def _iterate(
+    step: Callable[..., Sequence[torch.Tensor]],
+    count: int,
+    go: bool | None,
+    rows: int,
+    carried: Tensors,
+    constants: Tensors,
+    device: torch.device,
+) -> Tensors:
+    """The number of iterations, the carried values and the stacked items. A `go` of `None` is never looked at."""
+    done, history = 0, []
+    while done < count and go is not False:
+        go_on, *results = step(_index(done, device), *carried, *constants)
+        carried, items = results[: len(carried)], results[len(carried) :]
+        done, go = done + 1, None if go is None else bool(go_on)
+        if items:
+            if done > rows:
+                raise AbeleError(f"A loop has room for the values of {rows} iterations, but it runs for longer.")
+            history.append(items)
+    stacked = [torch.stack(column) for column in zip(*history, strict=True)]
+    if done < rows:
+        stacked = [torch.cat([part, part.new_zeros((rows - done, *part.shape[1:]))]) for part in stacked]
+    return [_index(done, device), *carried, *stacked]
+
+
+def _item_specs(body: Routine, carried: int, rows: int) -> list[TensorSpec]:
+    specs = list(map(spec_of, body.write_nodes.values()))[1 + carried :]
+    return [TensorSpec((rows, *spec.shape), spec.dtype) for spec in specs]
+
+
+def _zeros(specs: Sequence[TensorSpec], device: torch.device) -> Tensors:
+    return [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in specs]
+
+
+def _loop_specs(body: Any, count: Any, go: Any, carried: Tensors, constants: Any, items: Any) -> list[TensorSpec]:
+    return [TensorSpec.of(count), *map(TensorSpec.of, carried), *as_specs(items)]
+
+
+@primitive(_loop_specs)
+def run_loop(
+    body: Routine, count: torch.Tensor, go: torch.Tensor, carried: Tensors, constants: Tensors, items: list[TensorSpec]
+) -> Tensors:
+    """`body` reads the index, `carried` and `constants`, and writes `go`, `carried` and one row of each of `items`.
+
+    Gives the number of iterations, the carried values and the items.
+    """
+    rows = items[0][0][0] if items else 0
+    results = _iterate(as_function(body), int(count), bool(go), rows, carried, constants, count.device)
+    return results if results[0] else results + _zeros(items, count.device)
+
+
+@dataclass
+class _Plan:
+    """A recorded loop. The outer tensors that its body changes in place are carried too."""
+
+    body: Body
+    carried: int
+    count: int | torch.Tensor
+    go: torch.Tensor | None
+    rows: int | None
+    device: torch.device
+
+    @property
+    def fixed(self) -> list[str]:
+        return [slot for slot in self.body.captured if slot not in self.body.changed]
+
+    def slots(self, index: torch.Tensor, values: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
+        """What the body reads, from the carried, changed and fixed values."""
+        names = [*(f"argument/{i + 1}" for i in range(self.carried)), *self.body.changed, *self.fixed]
+        slots = {"argument/0": index, **dict(zip(names, values, strict=True))}
+        if RANDOM_KEY in slots:
+            # Each iteration has a seed of its own. The odd factor keeps nested loops' seeds apart.
+            seed, draws = slots[RANDOM_KEY]
+            slots[RANDOM_KEY] = torch.stack([seed * 6364136223846793005 + index + 1, draws])
+        return slots
+
+    def repeat(
+        self, step: Callable[..., Tensors], count: Any, go: Any, rows: int, carried: Tensors, constants: Tensors
+    ) -> Tensors:
+        routine = assemble(step, [_index(0, self.device), *carried, *constants], "loop", self.device)
+        if go is None and isinstance(count, int) and 0 < count * len(routine.graph.nodes) <= _SHORT:
+            results = _iterate(as_function(routine), count, None, rows, carried, constants, self.device)
+            return [snapshot(result) for result in results]
+        count = _index(count, self.device) if isinstance(count, int) else count.reshape(()).long()
+        items = _item_specs(routine, len(carried), rows)
+        return run_loop(routine, count, _flag(go, self.device), carried, constants, items)
+
+
+class _Loop(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, plan: _Plan, *tensors: torch.Tensor) -> Any:
+        body = plan.body
+        carried = [snapshot(x) for x in (*tensors[: plan.carried], *(body.captured[slot] for slot in body.changed))]
+        fixed = [snapshot(body.captured[slot]) for slot in plan.fixed]
+        bounded = plan.rows is not None and (plan.go is None or plan.rows <= _LONGEST_HISTORY)
+        remember = bounded and isinstance(body.backward, Routine)
+
+        def step(index: torch.Tensor, *values: torch.Tensor) -> Tensors:
+            written = inline(body.forward, plan.slots(index, values))
+            changed = [written.pop(slot) for slot in body.changed]
+            go, *results = written.values()
+            history = values[: len(carried)] if remember else ()
+            return [go, *results[: plan.carried], *changed, *results[plan.carried :], *history]
+
+        done, *results = plan.repeat(step, plan.count, plan.go, plan.rows or 0, carried, fixed)
+        for slot, value in zip(body.changed, results[plan.carried :], strict=False):
+            body.captured[slot].copy_(value)
+        end = len(results) - len(carried) * remember
+        ctx.plan, ctx.fixed, ctx.history = plan, fixed, results[end:] if remember else None
+        ctx.done = plan.count if plan.go is None and isinstance(plan.count, int) else done
+        return (*results[: plan.carried], *results[len(carried) : end])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
+        plan: _Plan = ctx.plan
+        routine = plan.body.gradient_routine()
+        if ctx.history is None:
+            raise Untraceable("the gradient of a loop needs a fixed bound on its iterations")
+        sums = _zeros([TensorSpec.of(tensor) for tensor in plan.body.trained], plan.device)
+        carried = [*grads[: plan.carried], *sums]
+        tables = [*grads[plan.carried :], *ctx.history]
+
+        def step(turn: torch.Tensor, *values: torch.Tensor) -> Tensors:
+            totals, (done, *constants) = values[: len(carried)], values[len(carried) :]
+            index = done - 1 - turn
+            row = [table.index_select(0, index.reshape(1))[0] for table in constants[: len(tables)]]
+            items = len(grads) - plan.carried
+            slots = plan.slots(index, [*row[items:], *constants[len(tables) :]])
+            slots |= {f"grad/{i + 1}": grad for i, grad in enumerate([*totals[: plan.carried], *row[:items]])}
+            written = inline(routine, slots)
+            found = [written.get(f"gradient/{i + 1}") for i in range(len(carried))]
+            results = [_flag(None, plan.device)]
+            for position, (total, grad) in enumerate(zip(totals, found, strict=True)):
+                if position < plan.carried:
+                    results.append(torch.zeros_like(total) if grad is None else grad)
+                else:
+                    results.append(total if grad is None else total + grad)
+            return results
+
+        done = _index(ctx.done, plan.device) if isinstance(ctx.done, int) else ctx.done
+        _, *results = plan.repeat(step, ctx.done, None, 0, carried, [done, *tables, *ctx.fixed])
+        needed = ctx.needs_input_grad[1:]
+        return None, *(grad if need else None for grad, need in zip(results, needed, strict=True))

@@ -1,0 +1,13 @@
+"""The order in which a thread made its autograd nodes."""
+
+from typing import Any
+
+import torch
+
+
+def next_node_number() -> int:
+    return torch._C._autograd._get_sequence_nr()  # type: ignore[attr-defined]
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
