@@ -1,0 +1,161 @@
+"""PopTorch's own operations. Each also works when the model is called as ordinary PyTorch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from abele import ops
+from abele.frontends.poptorch.context import isRunningOnIpu
+from abele.frontends.poptorch.enums import MatMulSerializationMode
+from abele.frontends.poptorch.errors import Error
+from abele.frontends.poptorch.ops_annotations import (
+    MultiConv,
+    NameScope,
+    nop,
+    set_available_memory,
+    set_overlap_for_input,
+    set_overlap_for_output,
+)
+from abele.frontends.poptorch.ops_checks import need_int, need_tensor, poptorch_errors
+from abele.frontends.poptorch.ops_custom import CPU, custom_op
+from abele.frontends.poptorch.ops_points import fps, nearest
+from abele.ops.host import as_tensors
+
+__all__ = [
+    "CPU",
+    "MultiConv",
+    "NameScope",
+    "cond",
+    "ctc_beam_search_decoder",
+    "custom_op",
+    "dynamic_slice",
+    "dynamic_update",
+    "for_loop",
+    "fps",
+    "ipu_print_tensor",
+    "nearest",
+    "nop",
+    "recomputationCheckpoint",
+    "serializedMatMul",
+    "set_available_memory",
+    "set_overlap_for_input",
+    "set_overlap_for_output",
+]
+
+Tensors = list[torch.Tensor]
+
+
+@poptorch_errors
+def for_loop(count: int, body: Callable[..., Any], inputs: Tensors) -> Tensors:
+    """Apply `body` `count` times, each time to its previous results. It is compiled once, and gets copies."""
+    if not isinstance(inputs, list):
+        raise ValueError(f"for_loop takes a list of tensors, not a {type(inputs).__name__}. (Object is not list)")
+    for index, item in enumerate(inputs):
+        if not isinstance(item, torch.Tensor):
+            raise ValueError(
+                f"for_loop can only carry tensors. (Object contained in list at index {index} is not torch.tensor)"
+            )
+    need_int("for_loop", count=count)
+
+    def step(_: torch.Tensor, carried: Tensors) -> tuple[None, Tensors, Tensors]:
+        return None, as_tensors(body(*(tensor.clone() for tensor in carried)), "The body of for_loop"), []
+
+    return ops.loop(step, inputs, count)[0] if count > 0 else [tensor.clone() for tensor in inputs]
+
+
+@poptorch_errors
+def cond(
+    condition: torch.Tensor,
+    then_body: Callable[..., Any],
+    then_inps: Tensors,
+    else_body: Callable[..., Any],
+    else_inps: Tensors,
+) -> Tensors:
+    """The results of one of two functions, chosen by a tensor's value. Only that one runs, on copies."""
+    if not isinstance(then_inps, list) or not isinstance(else_inps, list):
+        raise ValueError("cond takes then_inps and else_inps as lists of tensors. (Object is not list)")
+
+    def branch(body: Callable[..., Any], inputs: Tensors) -> Callable[[], Tensors]:
+        return lambda: as_tensors(
+            body(*(x.clone() if isinstance(x, torch.Tensor) else x for x in inputs)), "A branch of cond"
+        )
+
+    return ops.cond(torch.as_tensor(condition), branch(then_body, then_inps), branch(else_body, else_inps))
+
+
+@poptorch_errors
+def dynamic_slice(tensor: torch.Tensor, dim: int, start: torch.Tensor, size: int, step: int) -> torch.Tensor:
+    """`tensor[start : start + size : step]` along `dim`, where `start` is known only when the model runs."""
+    need_tensor("dynamic_slice", tensor=tensor, start=start)
+    need_int("dynamic_slice", Dimension=dim, Size=size, Step=step)
+    return ops.dynamic_slice(tensor, dim, start, size, step)
+
+
+@poptorch_errors
+def dynamic_update(input: torch.Tensor, src: torch.Tensor, dim: int, start: torch.Tensor, size: int) -> torch.Tensor:
+    """A copy of `input` in which `src` replaces the `size` entries from `start` along `dim`."""
+    need_tensor("dynamic_update", input=input, src=src, start=start)
+    need_int("dynamic_update", Dimension=dim, Size=size)
+    if input.dim() != src.dim():
+        raise Error(f"input and src tensors must have same dimensionality. ({input.dim()}) vs ({src.dim()})")
+    if input.dtype != src.dtype:
+        raise Error(f"input and src tensor must have same dtype. ({input.dtype} vs {src.dtype})")
+    if -src.dim() <= dim < src.dim() and src.shape[dim] != size:
+        raise Error(f"dynamic_update was given a size of {size}, but src has {src.shape[dim]} along dimension {dim}.")
+    return ops.dynamic_update(input, src, dim, start)
+
+
+@poptorch_errors
+def ctc_beam_search_decoder(
+    probs: torch.Tensor, lengths: torch.Tensor, blank: int = 0, beam_width: int = 100, top_paths: int = 1
+) -> tuple[torch.Tensor, ...]:
+    """Decode [time, batch, classes] log-probabilities into the best paths' log-probabilities, lengths and labels."""
+    need_tensor("ctc_beam_search_decoder", probs=probs, lengths=lengths)
+    return tuple(ops.ctc_beam_search(probs, lengths, blank, beam_width, top_paths))
+
+
+@poptorch_errors
+def ipu_print_tensor(
+    tensor: torch.Tensor,
+    title: str = "",
+    print_gradient: bool = True,
+    summarise_threshold: int = 1000,
+    edge_items: int = 3,
+    max_line_width: int = 80,
+    digits: int = 4,
+    float_format: str = "auto",
+    separator: str = ", ",
+    open_bracket: str = "(",
+    close_bracket: str = ")",
+) -> torch.Tensor:
+    """Return `tensor`. In a wrapped model, each micro-batch prints it and its gradient to standard error."""
+    need_tensor("ipu_print_tensor", tensor=tensor)
+    style = ops.PrintStyle(
+        summarise_threshold, edge_items, max_line_width, digits, float_format, separator, open_bracket, close_bracket
+    )
+    return ops.print_tensor(tensor, title, style, print_gradient=bool(print_gradient)) if isRunningOnIpu() else tensor
+
+
+def recomputationCheckpoint(*tensors: Any) -> Any:
+    """Return the tensors, marked as kept for the backward pass, which computes again whatever led up to them."""
+    if len(tensors) == 1 and isinstance(tensors[0], list | tuple):
+        return type(tensors[0])(_checkpoints(tensors[0]))
+    marked = _checkpoints(tensors)
+    return marked[0] if len(marked) == 1 else tuple(marked)
+
+
+def _checkpoints(tensors: Any) -> Tensors:
+    if not all(isinstance(tensor, torch.Tensor) for tensor in tensors):
+        raise ValueError("All inputs must be tensors, given to recomputationCheckpoint one by one or in one list.")
+    return [ops.checkpoint(tensor) for tensor in tensors]
+
+
+def serializedMatMul(
+    lhs: torch.Tensor, rhs: torch.Tensor, mode: MatMulSerializationMode, factor: int = 0, keep_precision: bool = False
+) -> torch.Tensor:
+    """`lhs @ rhs`. The split only saved memory on an IPU's tiles, and float16 is always summed in float32."""
+    assert isinstance(mode, MatMulSerializationMode), f"mode must be a MatMulSerializationMode, not {mode!r}"
+    assert isinstance(factor, int), f"factor must be an int, not {factor!r}"
+    assert isinstance(keep_precision, bool), f"keep_precision must be a bool, not {keep_precision!r}"
+    return torch.matmul(lhs, rhs)

@@ -1,0 +1,121 @@
+"""Users' own code in the middle of a model: host calls and custom ops."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from abele import ops
+from abele.frontends.poptorch import context
+from abele.frontends.poptorch.errors import Error
+from abele.frontends.poptorch.ops_checks import poptorch_errors
+from abele.frontends.poptorch.structure import tensors_in, with_tensors
+
+_FLOAT_MAX = float(np.finfo(np.float32).max)
+
+
+class CPU:
+    """Wraps a function or module, so that a compiled model calls it as Python, on CPU tensors, in every micro-batch.
+
+    Compiling calls it once more, on zeros, to learn the shapes of its results. It has no gradient.
+    """
+
+    def __init__(self, layer_to_call: Callable[..., Any], ID: str) -> None:
+        self._layer_to_call, self._ID = layer_to_call, ID
+        if isinstance(layer_to_call, torch.nn.Module):
+            layer_to_call.requires_grad_(False)
+
+    @poptorch_errors
+    def __call__(self, *input: Any, **kwargs: Any) -> Any:
+        if not context.isRunningOnIpu():
+            result = self._layer_to_call(*input, **kwargs)
+            return list(result) if isinstance(result, tuple) else result
+        call = _HostFunction(self._layer_to_call, (input, kwargs))
+        results = ops.host_call(call, tensors_in((input, kwargs)), f"poptorch.CPU op {self._ID!r}")
+        return with_tensors(call.result, results)
+
+
+class _HostFunction:
+    """A call with nested arguments and results, as a function of flat tensors."""
+
+    def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        self.function, self.arguments = function, arguments
+        self.result: Any = None
+
+    def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        args, kwargs = with_tensors(self.arguments, tensors)
+        with context.running(None):
+            result = self.function(*args, **kwargs)
+        self.result = list(result) if isinstance(result, tuple) else result
+        _check_only_tensors(result)
+        return tensors_in(result)
+
+
+def _check_only_tensors(result: Any) -> None:
+    """Anything else would keep, for ever, the value that it had while compiling."""
+    if isinstance(result, dict | list | tuple):
+        for item in result.values() if isinstance(result, dict) else result:
+            _check_only_tensors(item)
+    elif result is not None and not tensors_in(result):
+        raise Error(f"A poptorch.CPU function must return tensors, not {type(result).__name__}: use torch.as_tensor.")
+
+
+@poptorch_errors
+def custom_op(
+    inputs: Iterable[torch.Tensor],
+    name: str,
+    domain: str,
+    domain_version: int,
+    example_outputs: Iterable[torch.Tensor],
+    attributes: Mapping[str, Any] | None = None,
+) -> list[torch.Tensor]:
+    """Apply a registered custom op, or one of PopART's built-in ops. The op decides the shapes of its results."""
+    checked = {key: _attribute(key, value) for key, value in (attributes or {}).items()}
+    tensors, examples = list(inputs), list(example_outputs)
+    if not all(isinstance(tensor, torch.Tensor) for tensor in tensors):
+        raise Error(f"The inputs of custom op {name} must all be tensors. Pass other values as attributes.")
+    if op := ops.find_op(domain, name, domain_version):
+        results = op(tensors, checked)
+    else:
+        from abele import onnx  # Slow to import, and seldom needed.
+
+        this = context.current()
+        if onnx.has_op(domain, name, domain_version):
+            settings = onnx.Settings(training=this is not None and this.training)
+            results = onnx.call_op(domain, name, domain_version, tensors, checked, len(examples), settings)
+        elif this is None:
+            # As in the SDK, where an op existed only on the IPU.
+            return [torch.zeros_like(example, requires_grad=example.requires_grad) for example in examples]
+        else:
+            raise Error(ops.missing_op_message(domain, name, domain_version))
+    if len(results) < len(examples):
+        raise Error(f"Custom op {name} has {len(results)} outputs, but example_outputs lists {len(examples)}.")
+    return list(results[: len(examples)])
+
+
+def _attribute(key: Any, value: Any) -> Any:
+    if not isinstance(key, str):
+        raise ValueError(f"All attribute keys must be strings, which {key!r} is not.")
+    _item(key)
+    if not isinstance(value, list | tuple):
+        return _item(value)
+    if not all(isinstance(item, type(value[0])) for item in value):
+        raise ValueError(f"The types in a list/tuple attribute must all be the same, but {key} is {value!r}.")
+    return [_item(item) for item in value]
+
+
+def _item(value: Any) -> float | int | str:
+    if isinstance(value, str):
+        if not value.isascii():
+            raise ValueError(f"{value} contains non-ASCII characters.")
+        return value
+    if isinstance(value, float):
+        if abs(value) > _FLOAT_MAX:
+            raise Error(f"{value:g} is too {'high' if value > 0 else 'low'} for a Popart float attribute.")
+        return float(value)
+    if isinstance(value, int):
+        if not -(2**63) <= value < 2**63:
+            raise Error(f"{value} is too {'high' if value > 0 else 'low'} for a 64-bit integer attribute.")
+        return int(value)
+    raise ValueError(f"Attribute values must be floats, ints, strings, or lists of one of these, not {value!r}.")

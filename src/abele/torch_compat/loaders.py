@@ -1,0 +1,36 @@
+"""The worker processes of torch's DataLoader."""
+
+import copy
+
+from torch.utils.data import DataLoader
+
+
+def with_own_workers(loader: DataLoader, prefetch: int) -> DataLoader:
+    """A loader like this one, with at least one worker, each of which keeps at least `prefetch` batches ready."""
+    twin = copy.copy(loader)
+    vars(twin).update(_iterator=None, prefetch_factor=max(prefetch, loader.prefetch_factor or 1))
+    if loader.num_workers == 0:
+        vars(twin).update(num_workers=1, persistent_workers=True, worker_init_fn=None)
+    start = twin._get_iterator
+    # Torch only keeps hold of persistent workers, and we must be able to stop the others too.
+    vars(twin)["_started"] = started = []
+
+    def remember():  # type: ignore[no-untyped-def]
+        started[:] = [start()]
+        return started[0]
+
+    vars(twin)["_get_iterator"] = remember
+    return twin
+
+
+def worker_ids(loader: DataLoader) -> list[int]:
+    """The process ids of the workers of a loader from `with_own_workers`."""
+    return [worker.pid for iterator in vars(loader)["_started"] for worker in iterator._workers]
+
+
+def stop_workers(loader: DataLoader) -> None:
+    """End the workers of a loader from `with_own_workers`. Its next epoch starts new ones."""
+    started = vars(loader)["_started"]
+    while started:
+        started.pop()._shutdown_workers()
+    loader._iterator = None

@@ -1,0 +1,50 @@
+"""The SDK's home for the operations that are also in `poptorch` itself."""
+
+from abele.frontends.poptorch.blocks import BeginBlock, Block, BlockFunction, removeBlocks
+from abele.frontends.poptorch.losses import identity_loss
+from abele.frontends.poptorch.ops import (
+    CPU,
+    MultiConv,
+    NameScope,
+    cond,
+    ctc_beam_search_decoder,
+    custom_op,
+    dynamic_slice,
+    dynamic_update,
+    for_loop,
+    fps,
+    ipu_print_tensor,
+    nearest,
+    nop,
+    recomputationCheckpoint,
+    serializedMatMul,
+    set_available_memory,
+    set_overlap_for_input,
+    set_overlap_for_output,
+)
+
+__all__ = [
+    "BeginBlock",
+    "Block",
+    "BlockFunction",
+    "CPU",
+    "MultiConv",
+    "NameScope",
+    "cond",
+    "ctc_beam_search_decoder",
+    "custom_op",
+    "dynamic_slice",
+    "dynamic_update",
+    "for_loop",
+    "fps",
+    "identity_loss",
+    "ipu_print_tensor",
+    "nearest",
+    "nop",
+    "recomputationCheckpoint",
+    "removeBlocks",
+    "serializedMatMul",
+    "set_available_memory",
+    "set_overlap_for_input",
+    "set_overlap_for_output",
+]
