@@ -1,0 +1,238 @@
+"""Runs a graph as torch calls, on real tensors or under a trace."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx
+import torch
+from onnx import helper
+
+from abele import ops
+from abele.errors import AbeleError
+from abele.onnx import unsigned
+from abele.onnx.files import checked_shape, onnx_dtype, to_numpy
+from abele.onnx.graph import Graph, Node, Parser, parameter_name
+from abele.onnx.registry import LAST_POPART_OPSET, ONNX, Rule, Unknown, Verbatim, find_schema
+from abele.trace import constant_value, is_tracing, untraced
+
+#: A tensor, a sequence of tensors, or an optional that is empty.
+Value = Any
+
+#: Attributes that only tuned the IPU or describe a node. So do those that start with two underscores.
+_INERT = frozenset({"available_memory_proportion", "availableMemoryProportion", "partialsType", "consumed_inputs"})
+
+
+@dataclass(frozen=True)
+class Settings:
+    #: Whether the model is being trained, which turns dropout on and moves running statistics.
+    training: bool = False
+    replicas: int = 1
+    #: Whether a group of ai.graphcore.GroupNormalization takes every n-th channel instead of neighbours.
+    strided_groups: bool = False
+
+
+@dataclass
+class Run:
+    """One evaluation of a model, with its subgraphs."""
+
+    settings: Settings
+    #: Values that are constant, or that are state, by `id`. Holding them keeps the ids unique.
+    constants: dict[int, Value] = field(default_factory=dict)
+    variables: dict[int, tuple[str, torch.Tensor]] = field(default_factory=dict)
+    #: The new value of each variable that was rewritten.
+    state: dict[str, torch.Tensor] = field(default_factory=dict)
+
+    def constant(self, value: Value) -> Value:
+        self.constants[id(value)] = value
+        return value
+
+    def nodes(self, nodes: Iterable[Node], scope: MutableMapping[str, Value], watch: Collection[str] = ()) -> None:
+        for node in nodes:
+            results = self.node(node, [scope[name] if name else None for name in node.inputs], scope)
+            for name, value in zip(node.outputs, results, strict=False):
+                if name:
+                    scope[name] = self.watched(value) if name in watch else value
+
+    def watched(self, value: Value) -> Value:
+        """The same tensor as a node of its own for autograd, whose gradient can then be asked for."""
+        if not isinstance(value, torch.Tensor) or not value.is_floating_point():
+            return value
+        alias = value.view_as(value) if value.requires_grad else value.clone().requires_grad_()
+        return self.alias(alias, value)
+
+    def alias(self, alias: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        """Note that rewriting `alias` rewrites the variable behind `value`, if there is one."""
+        if id(value) in self.variables:
+            self.variables[id(alias)] = (self.variables[id(value)][0], alias)
+        return alias
+
+    def graph(self, graph: Graph, arguments: Sequence[Value], outer: Mapping[str, Value]) -> list[Value]:
+        scope = {name: outer[name] for name in graph.captures}
+        scope |= {name: self.constant(value) for name, value in graph.initializers.items()}
+        scope |= dict.fromkeys(graph.inputs) | dict(zip(graph.inputs, arguments, strict=False))
+        self.nodes(graph.ancestors(graph.outputs, effects=True)[1], scope)
+        return [scope[name] for name in graph.outputs]
+
+    def node(self, node: Node, inputs: list[Value], scope: Mapping[str, Value]) -> list[Value]:
+        try:
+            results = self._dispatch(node, inputs, scope)
+            for result in results:
+                if isinstance(result, torch.Tensor):
+                    checked_shape(result.shape)
+        except Verbatim:
+            raise
+        except AbeleError as error:
+            raise Verbatim(f"{node}: {error}") from None
+        except (RuntimeError, ArithmeticError, LookupError, ValueError, TypeError, AttributeError, AssertionError) as e:
+            given = ", ".join(describe(value) for value in inputs)
+            raise Verbatim(f"{node} does not accept its attributes or inputs ({given}): {e}") from e
+        if any(node.outputs[len(results) :]):
+            raise Verbatim(f"{node} names {len(node.outputs)} outputs, but the op gives {len(results)}.")
+        return results
+
+    def _dispatch(self, node: Node, inputs: list[Value], scope: Mapping[str, Value]) -> list[Value]:
+        if node.function:
+            return self.graph(node.function, inputs, {})
+        if node.rule:
+            call = Call(self, node, inputs, scope)
+            known = all(value is None or id(value) in self.constants for value in inputs)
+            if not (known and node.rule.pure and not node.subgraphs):
+                return call.apply(node.rule)
+            with untraced():
+                return [self.constant(result) for result in call.apply(node.rule)]
+        if custom := ops.find_op(node.domain, node.op, node.opset):
+            return custom(inputs, {key: value for key, value in node.attributes.items() if not key.startswith("__")})
+        return self.graph(_standard_body(node, inputs), inputs, {})
+
+
+@dataclass
+class Call:
+    """What a rule can ask about the node that it serves."""
+
+    run: Run
+    node: Node
+    inputs: list[Value]
+    scope: Mapping[str, Value]
+
+    @property
+    def settings(self) -> Settings:
+        return self.run.settings
+
+    @property
+    def outputs(self) -> int:
+        return len(self.node.outputs)
+
+    @property
+    def legacy(self) -> bool:
+        """Whether PopART knew this op, so that its meaning holds."""
+        return self.node.domain != ONNX or self.node.opset <= LAST_POPART_OPSET
+
+    def wants(self, output: int) -> bool:
+        return output < self.outputs and bool(self.node.outputs[output])
+
+    def peek(self, value: torch.Tensor) -> torch.Tensor | None:
+        """The tensor's values, if they are known while compiling."""
+        return value if id(value) in self.run.constants or not is_tracing() else constant_value(value)
+
+    def known(self, index: int, role: str) -> torch.Tensor:
+        value = self.peek(self.inputs[index])
+        if value is None:
+            raise Unknown(
+                f"Need the value of the {self.node.identifier} input '{role}' to determine the output shape, but was "
+                f"unable because '{self.node.inputs[index]}' is only known when the model runs. Shapes are fixed while "
+                f"compiling, so give {self.node} a constant or an initializer."
+            )
+        return value
+
+    def as_python(self, value: torch.Tensor) -> Any:
+        """A tensor that is known while compiling as a number or lists, and any other as None."""
+        known = self.peek(value)
+        with untraced():
+            return None if known is None else known.tolist()
+
+    def constant(self, values: Any, dtype: torch.dtype) -> torch.Tensor:
+        with untraced():
+            return self.run.constant(torch.tensor(values, dtype=dtype))
+
+    def folded(self, function: Callable[[torch.Tensor], torch.Tensor], value: torch.Tensor) -> torch.Tensor:
+        """`function(value)`, which is a constant if `value` is."""
+        if id(value) not in self.run.constants:
+            return function(value)
+        with untraced():
+            return self.run.constant(function(value))
+
+    def inline(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
+        """Run a subgraph in the node's place."""
+        return self._subgraph(self.run, graph, arguments)
+
+    def body(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
+        """Run a subgraph as the body of a branch or a loop, from where no variable can be rewritten."""
+        return self._subgraph(Run(self.settings, self.run.constants), graph, arguments)
+
+    def _subgraph(self, run: Run, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
+        if len(arguments) != len(graph.inputs):
+            raise AbeleError(f"Its subgraph '{graph.name}' takes {len(graph.inputs)} inputs, not {len(arguments)}.")
+        return run.graph(graph, arguments, self.scope)
+
+    def update(self, index: int, value: torch.Tensor) -> bool:
+        """Give the variable behind an input a new value. False if the input is no variable."""
+        if id(self.inputs[index]) not in self.run.variables:
+            return False
+        name, old = self.run.variables[id(self.inputs[index])]
+        self.run.state[name] = value.detach().reshape(old.shape).to(old.dtype)
+        return True
+
+    def apply(self, rule: Rule) -> list[Value]:
+        arguments = list(self.inputs)
+        static = [index for index in rule.positions(rule.static) if index < len(arguments)]
+        for index in static:
+            if arguments[index] is not None:
+                arguments[index] = self.as_python(self.run.constant(self.known(index, rule.inputs[index])))
+        keywords = {"call": self} if "call" in rule.keywords else {}
+        for attribute, value in self.node.attributes.items():
+            if parameter_name(attribute) in rule.keywords - {"call"}:
+                keywords[parameter_name(attribute)] = value
+            elif not attribute.startswith("__") and attribute not in _INERT:
+                raise AbeleError(f"The op has no attribute '{attribute}'.")
+        widen = not rule.unsigned and any(map(unsigned.is_awkward, arguments))
+        results = rule.run(*(unsigned.widen(self.node, arguments) if widen else arguments), **keywords)
+        results = list(results) if isinstance(results, tuple) else [results]
+        return unsigned.narrow(self.node, arguments, results) if widen else results
+
+
+def describe(value: Value) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+    return "none" if value is None else "a sequence"
+
+
+def _standard_body(node: Node, inputs: list[Value]) -> Graph:
+    """ONNX's definition of an op in terms of others, for this node's attributes and input types."""
+    schema: Any = find_schema(node.domain, node.op, node.opset)
+    proto = helper.make_node(node.op, node.inputs, node.outputs)
+    for name, value in node.attributes.items():
+        if name in schema.attributes:
+            value = onnx.numpy_helper.from_array(to_numpy(value)) if isinstance(value, torch.Tensor) else value
+            proto.attribute.append(helper.make_attribute(name, value, attr_type=schema.attributes[name].type))
+        elif not name.startswith("__") and name not in _INERT:
+            raise AbeleError(f"The op has no attribute '{name}'.")
+    versions = schema.function_opset_versions or schema.context_dependent_function_opset_versions
+    version = max((version for version in versions if version <= node.opset), default=min(versions))
+    if schema.has_function:
+        body = schema.get_function_with_opset_version(version)
+    else:
+        types = [
+            onnx.TypeProto() if value is None else helper.make_tensor_type_proto(onnx_dtype(value.dtype), value.shape)
+            for value in inputs
+        ]
+        body = schema.get_context_dependent_function_with_opset_version(
+            version, proto.SerializeToString(), [entry.SerializeToString() for entry in types]
+        )
+    function = onnx.FunctionProto.FromString(body)
+    if not function.node:
+        raise AbeleError("ONNX does not define the op for these attributes and inputs.")
+    defaults = [spec.default_value for spec in schema.attributes.values() if spec.default_value.name]
+    graph = Parser().function(function, {ONNX: version}, [*defaults, *proto.attribute])
+    graph.outputs = tuple(name for name, outer in zip(graph.outputs, node.outputs, strict=False))
+    return graph

@@ -1,0 +1,169 @@
+"""Models and tensors as ONNX stores them."""
+
+import math
+import os
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import onnx
+import torch
+from google.protobuf.message import DecodeError
+from onnx import TensorProto, helper, numpy_helper
+
+from abele.errors import AbeleError
+
+#: The most elements that one tensor may have.
+MAX_ELEMENTS = 2**32
+
+_DTYPES: dict[int, torch.dtype] = {
+    TensorProto.BOOL: torch.bool,
+    TensorProto.INT8: torch.int8,
+    TensorProto.INT16: torch.int16,
+    TensorProto.INT32: torch.int32,
+    TensorProto.INT64: torch.int64,
+    TensorProto.UINT8: torch.uint8,
+    TensorProto.UINT16: torch.uint16,
+    TensorProto.UINT32: torch.uint32,
+    TensorProto.UINT64: torch.uint64,
+    TensorProto.FLOAT16: torch.float16,
+    TensorProto.BFLOAT16: torch.bfloat16,
+    TensorProto.FLOAT: torch.float32,
+    TensorProto.DOUBLE: torch.float64,
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_TRUSTED: set[Path] = set()
+
+
+def torch_dtype(code: int) -> torch.dtype:
+    if code not in _DTYPES:
+        name = TensorProto.DataType.Name(code) if code in TensorProto.DataType.values() else code
+        raise AbeleError(
+            f"Unsupported data type requested: {name}. Use bool, an integer of 8 to 64 bits or a float of 16 to 64."
+        )
+    return _DTYPES[code]
+
+
+def onnx_dtype(dtype: torch.dtype) -> int:
+    if dtype not in _CODES:
+        raise AbeleError(f"Unsupported data type requested: {dtype}.")
+    return _CODES[dtype]
+
+
+def from_numpy(array: np.ndarray) -> torch.Tensor:
+    """A tensor with its own copy of the array's values."""
+    array = np.array(array, order="C")
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    tensor = tensor.detach().cpu()
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return tensor.numpy()
+
+
+def checked_shape(shape: list[int] | tuple[int, ...], what: str = "The result") -> list[int]:
+    """The shape, if a tensor may have it. Call this before allocating one whose size a model dictates."""
+    if any(size < 0 for size in shape):
+        raise AbeleError(f"{what} would have the shape {list(shape)}, with a negative size.")
+    if math.prod(shape) > MAX_ELEMENTS:
+        raise AbeleError(f"{what} would have the shape {list(shape)}, past the limit of {MAX_ELEMENTS} elements.")
+    return list(shape)
+
+
+def read_model(source: bytes | str | os.PathLike) -> tuple[onnx.ModelProto, Path | None]:
+    """Parse a serialised model, or the file that holds one. Also gives the folder of its external data."""
+    folder, what = None, "the given bytes"
+    if not isinstance(source, bytes | bytearray | memoryview):
+        path = Path(source)
+        folder, what = path.absolute().parent, f"file '{path}'"
+        try:
+            source = path.read_bytes()
+        except (OSError, ValueError) as error:
+            raise AbeleError(f"Failed to load a ModelProto from {what}: {error}") from None
+    try:
+        model = onnx.ModelProto.FromString(bytes(source))
+    except DecodeError as error:
+        raise AbeleError(
+            f"Failed to load a ModelProto from {what}: it is truncated, nested too deeply or not ONNX ({error})."
+        ) from None
+    if not model.HasField("graph"):
+        raise AbeleError(f"Failed to load a ModelProto from {what}: it holds no graph, so it is truncated or not ONNX.")
+    return model, folder
+
+
+def to_tensor(proto: TensorProto, folder: Path | None = None) -> torch.Tensor:
+    """A stored tensor's values. External data must lie under `folder`, by default the current directory."""
+    what = f"Tensor '{proto.name}'"
+    try:
+        torch_dtype(proto.data_type)
+    except AbeleError as error:
+        raise AbeleError(f"{what}: {error}") from None
+    checked_shape(list(proto.dims), what)
+    if proto.data_location == TensorProto.EXTERNAL:
+        return from_numpy(_read_external(proto, folder))
+    count = math.prod(proto.dims)
+    if proto.data_type == TensorProto.FLOAT16 and count > len(proto.int32_data) == (count + 1) // 2:
+        # PopART wrote two halves to each entry, where the standard has one.
+        return from_numpy(np.array(proto.int32_data, np.int32).view(np.float16)[:count].reshape(tuple(proto.dims)))
+    try:
+        return from_numpy(numpy_helper.to_array(proto))
+    except (ValueError, TypeError) as error:
+        raise AbeleError(f"{what} does not hold the data for its shape {list(proto.dims)}: {error}") from None
+
+
+def sparse_to_tensor(proto: onnx.SparseTensorProto, folder: Path | None = None) -> torch.Tensor:
+    values, indices = to_tensor(proto.values, folder), to_tensor(proto.indices, folder)
+    what = f"Sparse tensor '{proto.values.name}'"
+    dense = torch.zeros(checked_shape(list(proto.dims), what), dtype=values.dtype)
+    try:
+        if indices.dim() == 1:
+            dense.view(-1)[indices] = values
+        else:
+            dense[indices.unbind(1)] = values
+    except (IndexError, RuntimeError) as error:
+        raise AbeleError(f"{what} is malformed: {error}") from None
+    return dense
+
+
+def trust_file(path: str | os.PathLike) -> None:
+    """Let models use a file that this process wrote as external data, wherever it lies."""
+    _TRUSTED.add(Path(path).resolve())
+
+
+def external_path(proto: TensorProto, folder: Path | None = None) -> Path:
+    """The file that holds a tensor's data. A model may not make us read just any file."""
+    location = next((entry.value for entry in proto.external_data if entry.key == "location"), "")
+    what = f"the external data of tensor '{proto.name}'"
+    try:
+        folder = (folder or Path.cwd()).resolve()
+        path = (folder / location).resolve()
+        exists = path.is_file()
+    except (OSError, ValueError, RuntimeError):
+        exists = False
+    if not exists:
+        raise AbeleError(
+            f"Unrecognised file name '{location}' for {what}. Keep the file beside the model, in {folder}."
+        )
+    if path not in _TRUSTED and not path.is_relative_to(folder):  # type: ignore[arg-type]
+        raise AbeleError(f"The file '{location}', {what}, lies outside the model's folder {folder}. Move it there.")
+    return path
+
+
+def _read_external(proto: TensorProto, folder: Path | None) -> np.ndarray:
+    path, entries = external_path(proto, folder), {entry.key: entry.value for entry in proto.external_data}
+    what = f"The external data of tensor '{proto.name}', in file '{path}',"
+    dtype, count = helper.tensor_dtype_to_np_dtype(proto.data_type), math.prod(proto.dims)
+    size = count * dtype.itemsize
+    try:
+        offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
+        if length != size:
+            raise AbeleError(f"{what} has a length of {length} bytes, but its shape and type need {size}.")
+        if offset < 0 or offset + size > path.stat().st_size:
+            raise AbeleError(f"{what} is truncated: the file does not have {size} bytes at offset {offset}.")
+        return np.fromfile(path, dtype, count, offset=offset).reshape(tuple(proto.dims))
+    except (OSError, ValueError) as error:
+        raise AbeleError(f"{what} cannot be read: {error}") from None

@@ -1,0 +1,23 @@
+"""One small function for each op, in files by family. Importing a file registers its rules."""
+
+from abele.onnx.rules import (  # noqa: F401
+    activations,
+    arithmetic,
+    collectives,
+    control,
+    indexing,
+    linear,
+    losses,
+    normalization,
+    quantization,
+    random,
+    recurrent,
+    reductions,
+    resize,
+    sampling,
+    selection,
+    sequences,
+    shapes,
+    signal,
+    windows,
+)

@@ -1,0 +1,206 @@
+"""Subgraphs, and ops that act on the world outside the graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abele import ops
+from abele.errors import AbeleError
+from abele.onnx.checks import axis_of, scalar
+from abele.onnx.evaluate import Call
+from abele.onnx.graph import Graph
+from abele.onnx.registry import graphcore, lowers
+from abele.onnx.rules.indexing import copy_runs
+
+#: The most trips of a loop that carries a sequence, which has to be written out trip by trip.
+MAX_UNROLLED = 10_000
+
+Step = Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor]]]
+
+
+def _like(results: Sequence[Any], before: Sequence[Any]) -> list[Any]:
+    """Carried values in their first shapes and types, where only int32 against int64, or sizes of 1, differ."""
+
+    def settle(new: Tensor, old: Tensor) -> Tensor:
+        new = new.to(old.dtype) if {new.dtype, old.dtype} == {torch.int32, torch.int64} else new
+        return new.reshape(old.shape) if new.numel() == old.numel() == 1 else new
+
+    return [settle(new, old) for new, old in zip(results, before, strict=True)]
+
+
+def scan(step: Step, carried: list[Tensor], sequences: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """Run `step(carried, rows) -> (carried, results)` along the first axis of `sequences`, and stack the results."""
+
+    def body(index: Tensor, values: list[Tensor]) -> tuple[None, list[Tensor], list[Tensor]]:
+        new, results = step(values, [sequence.index_select(0, index.view(1))[0] for sequence in sequences])
+        return None, _like(new, values), results
+
+    return ops.loop(body, carried, len(sequences[0]))
+
+
+@graphcore("Call", unsigned=True)
+def call_subgraph(
+    *inputs: Tensor, call: Call, callee: Graph, num_outputs: int = 0, modifiedInputs: Sequence[int] = ()
+) -> tuple:
+    return tuple(call.inline(callee, inputs))
+
+
+@lowers("If", unsigned=True)
+def if_(condition: Tensor, *, call: Call, then_branch: Graph, else_branch: Graph) -> tuple:
+    if (known := call.as_python(condition)) is not None:
+        return tuple(call.inline(then_branch if scalar(known) else else_branch, []))
+    return tuple(ops.cond(condition, lambda: call.body(then_branch, []), lambda: call.body(else_branch, [])))
+
+
+@lowers("Loop", fixed=["trips"], unsigned=True)
+def loop(trips: Tensor | None = None, go: Tensor | None = None, *carried: Any, call: Call, body: Graph) -> tuple:
+    """Outputs that are stacked have a row for each possible trip, so the number of trips must then be constant."""
+    count, stacks = len(carried), len(body.outputs) - len(carried) - 1
+    if trips is None and (go is None or stacks):
+        raise AbeleError("The loop needs a trip count: without one it never ends, or its outputs have no fixed shape.")
+    limit: Any = None if trips is None else call.as_python(call.known(0, "M") if stacks else trips)
+    limit = trips if limit is None else max(scalar(limit), 0)
+    index_type = torch.int32 if trips is not None and trips.dtype == torch.int32 else torch.int64
+    if not all(isinstance(value, Tensor) for value in carried):
+        return _unrolled(call, body, limit, go, list(carried))
+    true, may_stop = call.constant(True, torch.bool), go is not None and call.as_python(go) not in (True, [True])
+
+    def trip(index: Tensor, values: list[Tensor]) -> tuple[Tensor | None, list[Tensor], list[Tensor]]:
+        nonlocal may_stop
+        go_on, *results = call.body(body, [index.to(index_type), true, *values])
+        always = go is None or call.run.constants.get(id(go_on)) is not None and scalar(call.as_python(go_on))
+        may_stop = may_stop or not always
+        ran = [true] if stacks and not call.legacy else []
+        return None if always else go_on.reshape(()), _like(results[:count], values), results[count:] + ran
+
+    final, stacked = ops.loop(trip, list(carried), limit, None if go is None else go.reshape(()))
+    if len(stacked) > stacks and may_stop:
+        ops.check(stacked[-1], f"{call.node} stopped before its last trip, but its stacked outputs have a fixed shape.")
+    return *final, *stacked[:stacks]
+
+
+def _unrolled(call: Call, body: Graph, limit: Any, go: Tensor | None, carried: list[Any]) -> tuple:
+    rows: list[list[Tensor]] = []
+    while not isinstance(limit, int) or len(rows) < limit:
+        known = True if go is None else call.as_python(go)
+        if known is None or isinstance(limit, Tensor) or len(rows) == MAX_UNROLLED:
+            raise AbeleError(f"A loop that carries a sequence needs a constant number of trips, up to {MAX_UNROLLED}.")
+        if not scalar(known):
+            break
+        counters = call.constant(len(rows), torch.int64), call.constant(True, torch.bool)
+        go_on, *results = call.inline(body, [*counters, *carried])
+        go, carried = None if go is None else go_on, results[: len(carried)]
+        rows.append(results[len(carried) :])
+    return *carried, *(torch.stack(column) for column in zip(*rows, strict=True))
+
+
+@lowers("Scan", since=9, unsigned=True)
+def scan_(
+    *inputs: Tensor,
+    call: Call,
+    body: Graph,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+) -> tuple:
+    def setting(values: Sequence[int], index: int) -> int:
+        return values[index] if values else 0
+
+    def step(carried: list[Tensor], rows: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        results = call.body(body, [*carried, *rows])
+        return results[: len(carried)], results[len(carried) :]
+
+    sequences = []
+    for index, x in enumerate(inputs[-num_scan_inputs:]):
+        x = x.movedim(axis_of(setting(scan_input_axes, index), x.dim()), 0)
+        sequences.append(x.flip(0) if setting(scan_input_directions, index) else x)
+    if len({len(x) for x in sequences}) > 1:
+        raise AbeleError(f"Number of iterations required by the inputs do not match: {[len(x) for x in sequences]}")
+    final, stacked = scan(step, list(inputs[:-num_scan_inputs]), sequences)
+    for index, y in enumerate(stacked):
+        y = y.flip(0) if setting(scan_output_directions, index) else y
+        final.append(y.movedim(0, axis_of(setting(scan_output_axes, index), y.dim())))
+    return tuple(final)
+
+
+@lowers("Scan", since=8, unsigned=True)
+def batched_scan(
+    lengths: Tensor | None,
+    *inputs: Tensor,
+    call: Call,
+    body: Graph,
+    num_scan_inputs: int,
+    directions: Sequence[int] = (),
+) -> tuple:
+    if lengths is not None:
+        raise AbeleError("sequence_lens is not supported. Use the Scan of opset 9, which has no such input.")
+
+    def sample(_: list[Tensor], rows: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        return [], list(
+            scan_(*rows, call=call, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions)
+        )
+
+    return tuple(scan(sample, [], list(inputs))[1])
+
+
+@graphcore("PackedDataBlock")
+def packed_data_block(
+    *inputs: Tensor, call: Call, callback: Graph, maxSequenceLengths: list[int], resultSize: int, callbackBatchSize: int
+) -> Tensor:
+    """Unpack sequences that lie end to end, give them to the callback in batches, and pack what it returns."""
+    *packed, result_starts, result_lengths = inputs
+    batches = []
+    for data, starts, lengths, longest in zip(packed[::3], packed[1::3], packed[2::3], maxSequenceLengths, strict=True):
+        positions = torch.arange(longest, device=data.device)
+        inside = (positions < lengths[:, None]).reshape(-1, longest, *[1] * (data.dim() - 1))
+        rows = data[torch.where(positions < lengths[:, None], starts[:, None] + positions, 0)]
+        batches.append(torch.where(inside, rows, 0).unflatten(0, (-1, callbackBatchSize)))
+    results = scan(lambda _, rows: ([], call.body(callback, rows)), [], batches)[1][0].flatten(0, 1)
+    starts = torch.arange(len(results), device=results.device) * results.shape[1]
+    target = results.new_zeros(resultSize, *results.shape[2:])
+    return copy_runs(results.flatten(0, 1), target, result_lengths, starts, result_starts)
+
+
+@graphcore("CopyVarUpdate", updates=["variable"], effect=True, unsigned=True)
+def copy_var_update(variable: Tensor, value: Tensor, *, call: Call) -> Tensor:
+    if (value.shape, value.dtype) != (variable.shape, variable.dtype):
+        raise AbeleError("The variable and its new value differ in shape or type.")
+    if not call.update(0, value):
+        raise AbeleError("Its first input must be an initializer of the model, and it cannot be in a loop or a branch.")
+    return value.detach()
+
+
+@graphcore("Abort", effect=True)
+def abort(condition: Tensor | None = None, *, call: Call) -> tuple:
+    if condition is not None and condition.numel() != 1:
+        raise AbeleError("Conditional abort op can only test a scalar tensor")
+    ops.check(
+        torch.zeros((), dtype=torch.bool) if condition is None else condition == 0, f"Abort Program at {call.node}"
+    )
+    return ()
+
+
+@graphcore("PrintTensor", effect=True)
+def print_tensor(
+    x: Tensor,
+    *,
+    call: Call,
+    print_gradient: int = 1,
+    title: str = "",
+    summariseThreshold: int = 1000,
+    edgeItems: int = 3,
+    maxLineWidth: int = 75,
+    digits: int = 8,
+    floatFormat: int = 0,
+    separator: int = ord(" "),
+    openBracket: int = ord("["),
+    closeBracket: int = ord("]"),
+) -> Tensor:
+    notation = ("auto", "fixed", "scientific", "none")[floatFormat]
+    marks = map(chr, (separator, openBracket, closeBracket))
+    style = ops.PrintStyle(summariseThreshold, edgeItems, maxLineWidth, digits, notation, *marks)
+    return ops.print_tensor(x, title or call.node.inputs[0], style, print_gradient=bool(print_gradient))

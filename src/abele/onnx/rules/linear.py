@@ -1,0 +1,96 @@
+"""Matrix products."""
+
+import torch
+from torch import Tensor
+
+from abele.errors import AbeleError
+from abele.onnx.checks import spaced
+from abele.onnx.evaluate import Call
+from abele.onnx.registry import Verbatim, lowers
+from abele.onnx.rules.arithmetic import check_broadcast, same_type
+
+
+def _check_operands(call: Call, a: Tensor, b: Tensor) -> None:
+    left, right = call.node.inputs[:2]
+    for side, name, operand in ("lhs", left, a), ("rhs", right, b):
+        if operand.dim() == 0:
+            raise Verbatim(f"{call.node} doesn't support scalar tensor {name} as the {side} input")
+    if a.shape[-1] != b.shape[max(b.dim() - 2, 0)]:
+        raise Verbatim(
+            f"{call.node} contracting dimensions unequal: "
+            f"lhs '{left}' {spaced(a.shape)}, rhs '{right}' {spaced(b.shape)}"
+        )
+
+
+def _check_serialization(a: Tensor, b: Tensor, mode: str, factor: int) -> None:
+    """Splitting a product only saved the IPU's memory, but a split that it refused is still a mistake."""
+    sizes = {
+        "input_channels": ("input channels dim", a.shape[-2] if a.dim() > 1 else 1),
+        "reducing_dim": ("reducing dimension", a.shape[-1]),
+        "output_channels": ("output channels dim", b.shape[-1] if b.dim() > 1 else 1),
+    }
+    if mode not in sizes:
+        raise AbeleError(f"Unsupport matmul serialisation mode {mode}")
+    if factor <= 0:
+        raise Verbatim(
+            f"Invalid serialisation factor {factor}. Serialisation factor must be a non-zero positive integer."
+        )
+    if sizes[mode][1] % factor:
+        raise Verbatim(
+            f"Invalid serialisation factor {factor} for {sizes[mode][0]} {sizes[mode][1]}. "
+            f"{mode} dim should be a multiple of the serialisation factor "
+        )
+
+
+@lowers("MatMul")
+def matmul(
+    a: Tensor,
+    b: Tensor,
+    *,
+    call: Call,
+    output_type: str = "",
+    serialize_matmul_mode: str = "none",
+    serialize_matmul_factor: int = 1,
+) -> Tensor:
+    _check_operands(call, a, b)
+    if serialize_matmul_mode != "none":
+        _check_serialization(a, b, serialize_matmul_mode, serialize_matmul_factor)
+    a, b = same_type(call, a, b)
+    if not output_type:
+        return torch.matmul(a, b)
+    return torch.matmul(a.float(), b.float()).to({"FLOAT": torch.float32, "FLOAT16": torch.float16}[output_type])
+
+
+@lowers("Gemm")
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    call: Call,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    broadcast: int = 0,
+) -> Tensor:
+    a, b = same_type(call, a.t() if transA else a, b.t() if transB else b)
+    _check_operands(call, a, b)
+    plain = a.dim() == b.dim() == 2 and a.is_floating_point()
+    if c is not None and plain and c.dim() <= 2 and beta != 0:
+        return torch.addmm(same_type(call, a, c)[1], a, b, alpha=alpha, beta=beta)
+    result = a @ b if alpha == 1 else alpha * (a @ b)
+    if c is not None:
+        check_broadcast(call, result, c)
+        result = result + (c if beta == 1 else beta * c)
+    return result.to(a.dtype)
+
+
+@lowers("Einsum")
+def einsum(*operands: Tensor, equation: str) -> Tensor:
+    return torch.einsum(equation, *operands).to(operands[0].dtype)
+
+
+@lowers("Det")
+def determinant(x: Tensor) -> Tensor:
+    return torch.linalg.det(x.to(torch.promote_types(x.dtype, torch.float32))).to(x.dtype)

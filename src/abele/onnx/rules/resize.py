@@ -1,0 +1,147 @@
+"""Resize and Upsample. Each axis is a weighted sum of a few neighbours, worked out while compiling."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from abele.errors import AbeleError
+from abele.onnx.checks import axes_of, one_of
+from abele.onnx.evaluate import Call
+from abele.onnx.files import checked_shape
+from abele.onnx.registry import graphcore, lowers
+
+_ROUNDINGS = {
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "pytorch": np.floor,
+}
+
+
+def _sources(mode: str, size: int, new_size: int, scale: float, start: float, end: float) -> np.ndarray:
+    """Where in the input each element of the output lies."""
+    at, exact = np.arange(new_size, dtype=np.float64), size * scale
+    centred = (at + 0.5) / scale - 0.5
+    modes = {
+        "half_pixel": lambda: centred,
+        "half_pixel_symmetric": lambda: centred + size / 2 * (1 - new_size / exact),
+        "pytorch_half_pixel": lambda: centred if new_size > 1 else 0 * at,
+        "tf_half_pixel_for_nn": lambda: centred + 0.5,
+        "asymmetric": lambda: at / scale,
+        "align_corners": lambda: 0 * at if exact == 1 else at * (size - 1) / (exact - 1),
+        "tf_crop_and_resize": lambda: (
+            (size - 1) * (start + (end - start) * (at / (exact - 1) if exact != 1 else 0 * at + 0.5))
+        ),
+    }
+    return modes[one_of("coordinate_transformation_mode", mode, modes)]()
+
+
+def _taps(sources: np.ndarray, cubic: float | None, shrink: float) -> tuple[np.ndarray, np.ndarray]:
+    """The neighbours of each source, and their weights. `shrink` below 1 widens the kernel against aliasing."""
+    reach = math.ceil((1 if cubic is None else 2) / shrink)
+    indices = np.floor(sources).astype(np.int64)[:, None] + np.arange(1 - reach, reach + 1)
+    d = np.abs(indices - sources[:, None]) * shrink
+    if cubic is None:
+        return indices, np.maximum(1 - d, 0)
+    near, far = ((cubic + 2) * d - (cubic + 3)) * d * d + 1, cubic * (((d - 5) * d + 8) * d - 4)
+    return indices, np.where(d <= 1, near, np.where(d < 2, far, 0))
+
+
+def _targets(old: list[int], scales: Any, sizes: Any, policy: str) -> tuple[list[float], list[int]]:
+    if bool(scales) == bool(sizes):
+        raise AbeleError("Resize op needs exactly one of the inputs `sizes` and `scales`. Leave the other empty.")
+    if len(scales or sizes) != len(old):
+        raise AbeleError(
+            f"The number of dimensions of the resize op {'scales' if scales else 'sizes'} ({len(scales or sizes)}) "
+            f"must match the number of dimensions of the input ({len(old)})"
+        )
+    if scales:
+        return scales, [
+            math.floor(np.float32(size) * np.float32(scale)) for size, scale in zip(old, scales, strict=True)
+        ]
+    scales = [new / size for new, size in zip(sizes, old, strict=True)]
+    if one_of("keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller")) == "stretch":
+        return scales, sizes
+    scale = min(scales) if policy == "not_larger" else max(scales)
+    return [scale] * len(old), [math.floor(scale * size + 0.5) for size in old]
+
+
+@lowers("Resize", since=11, static=["roi", "scales", "sizes"])
+def resize(
+    x: Tensor,
+    roi: Any = None,
+    scales: Any = None,
+    sizes: Any = None,
+    *,
+    call: Call,
+    antialias: int = 0,
+    axes: Sequence[int] = (),
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+) -> Tensor:
+    axes, dtype = axes_of(axes or list(range(x.dim())), x.dim()), x.dtype
+    scales, sizes = _targets([x.shape[axis] for axis in axes], scales, sizes, keep_aspect_ratio_policy)
+    nearest = one_of("mode", mode, ("nearest", "linear", "cubic")) == "nearest"
+    placement = "asymmetric" if nearest and nearest_mode == "pytorch" else coordinate_transformation_mode
+    crop = placement == "tf_crop_and_resize"
+    roi, outside = roi if crop else [0] * len(axes) + [1] * len(axes), []
+    x = x if nearest else x.to(torch.promote_types(dtype, torch.float32))
+    for index, (axis, scale, new_size) in enumerate(zip(axes, scales, sizes, strict=True)):
+        size, trailing = x.shape[axis], [1] * (x.dim() - axis - 1)
+        checked_shape([*x.shape[:axis], new_size, *x.shape[axis + 1 :]])
+        sources = _sources(placement, size, new_size, scale, roi[index], roi[index + len(axes)])
+        if new_size == size and np.array_equal(sources, np.arange(size)):
+            continue
+        if crop:
+            outside.append(call.constant(((sources < 0) | (sources > size - 1)).reshape(-1, *trailing), torch.bool))
+        if nearest:
+            # A scale is a float32, so a source that is meant to be whole can be off by a rounding error.
+            picked = _ROUNDINGS[one_of("nearest_mode", nearest_mode, _ROUNDINGS)](sources.astype(np.float32))
+            x = x.index_select(axis, call.constant(picked.clip(0, size - 1), torch.int64))
+            continue
+        indices, weights = _taps(sources, cubic_coeff_a if mode == "cubic" else None, min(scale, 1) if antialias else 1)
+        weights = weights * ((indices >= 0) & (indices < size)) if exclude_outside else weights
+        totals = weights.sum(1, keepdims=True)
+        weights = call.constant(
+            (weights / np.where(totals == 0, 1, totals)).reshape(*indices.shape, *trailing), x.dtype
+        )
+        neighbours = x.index_select(axis, call.constant(indices.clip(0, size - 1).ravel(), torch.int64))
+        x = (neighbours.unflatten(axis, indices.shape) * weights).sum(axis + 1)
+    for mask in outside:
+        x = x.masked_fill(mask, extrapolation_value)
+    return (x if nearest or dtype.is_floating_point else x.round()).to(dtype)
+
+
+@lowers("Resize", since=10, static=["scales"])
+@graphcore("Resize", static=["scales"])
+def resize_by_scales(
+    x: Tensor,
+    scales: list[float],
+    *,
+    call: Call,
+    mode: str = "nearest",
+    nearest_mode: str = "pytorch",
+    coordinate_transformation_mode: str = "half_pixel",
+) -> Tensor:
+    placement = coordinate_transformation_mode
+    return resize(
+        x, None, scales, call=call, mode=mode, nearest_mode=nearest_mode, coordinate_transformation_mode=placement
+    )
+
+
+@lowers("Upsample", static=["scales"])
+def upsample(
+    x: Tensor, scales: Any = None, *, call: Call, mode: str = "nearest", height_scale: float = 1, width_scale: float = 1
+) -> Tensor:
+    scales, mode = scales or [1, 1, height_scale, width_scale], mode.replace("bilinear", "linear")
+    return resize_by_scales(x, scales, call=call, mode=mode, coordinate_transformation_mode="asymmetric")
