@@ -10,6 +10,7 @@ import torch
 
 if TYPE_CHECKING:
     from abele.frontends.poptorch.options import Options
+    from abele.frontends.poptorch.strategies import ExecutionStrategy
 
 
 @dataclass
@@ -22,8 +23,8 @@ class Pass:
     inputs: list[torch.Tensor] = field(default_factory=list)
     #: The open name scopes, outermost first. They prefix the names of tensors.
     scopes: list[str] = field(default_factory=list)
-    #: The results of loss functions so far, each with whether it came from `identity_loss`.
-    losses: list[tuple[torch.Tensor, bool]] = field(default_factory=list)
+    #: What places the model's blocks.
+    strategy: "ExecutionStrategy | None" = None
     #: State that an op keeps for the length of the pass, under a key of its own.
     notes: dict[str, Any] = field(default_factory=dict)
 

@@ -1,0 +1,143 @@
+"""The arguments of a call: matched to `forward`'s parameters, and checked against those of the first call."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from abele.frontends.poptorch.errors import Error
+from abele.frontends.poptorch.settings import require
+from abele.frontends.poptorch.structure import fields_of, parser_for, tensors_in, with_tensors
+
+_REQUIRED = inspect.Parameter.empty
+_REMEDY = (
+    "The first call fixes the shapes, dtypes and non-tensor values of a model's arguments. To compile it for "
+    "others, call destroy() on it, or wrap the module again."
+)
+
+
+@dataclass
+class Arguments:
+    """One call's arguments, with defaults filled in, in the order of `forward`'s parameters."""
+
+    args: list[Any]
+    arg_names: list[str]
+    kwargs: dict[str, Any]
+    #: How many the caller gave by position, and which by name.
+    positional: int
+    keywords: tuple[str, ...]
+
+    def tensors(self) -> list[torch.Tensor]:
+        return tensors_in((self.args, self.kwargs))
+
+    def with_tensors(self, tensors: Iterable[torch.Tensor]) -> "Arguments":
+        args, kwargs = with_tensors((self.args, self.kwargs), tensors)
+        return Arguments(args, self.arg_names, kwargs, self.positional, self.keywords)
+
+    def without_values(self) -> "Arguments":
+        """A record of the call that keeps no tensor's data alive, and that later changes to arrays do not reach."""
+        record = self.with_tensors(torch.empty(t.shape, dtype=t.dtype, device="meta") for t in self.tensors())
+        record.args = [copy.copy(value) if isinstance(value, np.ndarray) else value for value in record.args]
+        return record
+
+    def call(self, function: Callable[..., Any]) -> Any:
+        """Pass the arguments as the caller did, since decorators and hooks can tell. Default tensors go by name."""
+        named = dict(zip(self.arg_names[self.positional :], self.args[self.positional :], strict=True)) | self.kwargs
+        passed = {name: value for name, value in named.items() if name in self.keywords or tensors_in(value)}
+        return function(*self.args[: self.positional], **passed)
+
+    def match(self, given: "Arguments") -> list[torch.Tensor]:
+        """The tensors of a later call, in the order of this one's. Any difference but their values is an error."""
+        if len(given.args) != len(self.args):
+            expected = f"expected {len(self.args)} arguments but got {len(given.args)}"
+            raise Error(f"Number of positional arguments mismatch: {expected}.\n{_REMEDY}")
+        found: list[torch.Tensor] = []
+        for name, first, now in zip(self.arg_names, self.args, given.args, strict=True):
+            _match(name, first, now, found)
+        if self.kwargs or given.kwargs:
+            _match_keys("named arguments", self.kwargs, given.kwargs)
+            for name, first in self.kwargs.items():
+                _match(name, first, given.kwargs[name], found)
+        return found
+
+
+def _mismatch(what: str, name: str, first: Any, now: Any) -> Error:
+    return Error(f"{what} mismatch for {name}: expected {first} but got {now}.\n{_REMEDY}")
+
+
+def _match(name: str, first: Any, now: Any, found: list[torch.Tensor]) -> None:
+    if isinstance(first, torch.Tensor) and isinstance(now, torch.Tensor):
+        if first.dtype is not now.dtype:
+            raise _mismatch("Data type", name, first.dtype, now.dtype)
+        if first.shape != now.shape:
+            raise _mismatch("Shape", name, first.shape, now.shape)
+        found.append(now)
+    elif first is now:
+        return
+    elif type(first) is not type(now):
+        raise _mismatch("Type", name, type(first), type(now))
+    elif parser_for(first):
+        _match(name, tensors_in(first), tensors_in(now), found)
+    elif isinstance(first, tuple | list):
+        if len(first) != len(now):
+            raise _mismatch("Length", name, f"{len(first)} elements", len(now))
+        for index, item in enumerate(first):
+            _match(f"{name}[{index}]", item, now[index], found)
+    elif isinstance(first, dict):
+        _match_keys(name, first, now)
+        for key, item in first.items():
+            _match(f"{name}[{key}]", item, now[key], found)
+    elif fields := fields_of(first):
+        _match(name, fields, vars(now), found)
+    elif not (
+        np.array_equal(first, now) if isinstance(first, np.ndarray) else first == now or first != first and now != now
+    ):
+        raise _mismatch("Value", name, first, now)
+
+
+def _match_keys(name: str, first: dict[Any, Any], now: dict[Any, Any]) -> None:
+    if first.keys() != now.keys():
+        differences = {"Unexpected": now.keys() - first.keys(), "Missing": first.keys() - now.keys()}
+        parts = [
+            f"{kind} arguments: {', '.join(sorted(map(str, keys)))}." for kind, keys in differences.items() if keys
+        ]
+        raise Error(f"Keys mismatch for {name}: {' '.join(parts)}\n{_REMEDY}")
+
+
+class Signature:
+    """`forward`'s parameters. Binding is done here because `inspect` takes longer over it than a small model runs."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        try:
+            parameters = list(inspect.signature(function).parameters.values())
+        except ValueError:
+            parameters = list(inspect.signature(lambda *args, **kwargs: None).parameters.values())
+        self._ordered = {p.name: p.default for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD}
+        self._named = {p.name: p.default for p in parameters if p.kind == p.KEYWORD_ONLY}
+        self._rest = next((p.name for p in parameters if p.kind == p.VAR_POSITIONAL), None)
+        self._any_name = any(p.kind == p.VAR_KEYWORD for p in parameters)
+        self._names = list(self._ordered)
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        values, names, count = list(args), self._names, len(args)
+        if count > len(names):
+            require(self._rest, f"Too many arguments provided: expected {names} ({len(names)}) but got {count}.")
+            names = names + [f"*{self._rest}[{index}]" for index in range(count - len(names))]
+        extra = dict(self._named)
+        for name, value in kwargs.items():
+            if name in self._ordered:
+                if name in names[:count]:
+                    raise AssertionError(f"Parameter {name} was passed more than once.")
+            elif self._any_name or name in extra:
+                extra[name] = value
+            else:
+                raise AssertionError(f"{name} is not a valid parameter. forward takes {[*names, *self._named]}.")
+        values += [kwargs.get(name, self._ordered[name]) for name in names[count:]]
+        for name, value in (*zip(names[count:], values[count:], strict=True), *extra.items()):
+            if value is _REQUIRED:
+                raise Error(f"Mandatory parameter {name} missing.")
+        return Arguments(values, names, extra, count, tuple(kwargs))

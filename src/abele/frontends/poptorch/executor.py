@@ -1,0 +1,459 @@
+"""`PoplarExecutor`, and the two functions that wrap a module in one."""
+
+import contextlib
+import copy
+import datetime
+import math
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from abele.errors import AbeleError
+from abele.frontends.poptorch import enums, optim, optim_spec, saving
+from abele.frontends.poptorch.arguments import Arguments, Signature
+from abele.frontends.poptorch.blocks import module_repr
+from abele.frontends.poptorch.errors import Error, from_engine
+from abele.frontends.poptorch.log import logger
+from abele.frontends.poptorch.optim_state import Link
+from abele.frontends.poptorch.options import Options
+from abele.frontends.poptorch.profiling import Channel
+from abele.frontends.poptorch.program import Program
+from abele.frontends.poptorch.settings import require
+from abele.frontends.poptorch.timing import Timed
+from abele.frontends.poptorch.weights import Ownership, Transient
+from abele.ir import Model, StepConfig
+from abele.runtime import Engine
+from abele.runtime.outputs import leading_shape
+from abele.torch_compat.modules import is_profiling, mark_stepped
+
+#: The SDK release whose API this is.
+VERSION = "3.4.0"
+
+_NO_TRACEPOINT = contextlib.nullcontext()
+#: The attached executor that holds each virtual IPU that was asked for by `useIpuId`.
+_holders: "weakref.WeakValueDictionary[int, PoplarExecutor]" = weakref.WeakValueDictionary()
+
+
+class PoplarExecutor(Timed):
+    """A module that compiles on its first call. Attributes that it lacks are looked up on the module."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        options: Options | None,
+        training: bool,
+        poptorch_version: str = VERSION,
+        optimizer: torch.optim.Optimizer | None = None,
+        user_model: torch.nn.Module | None = None,
+    ) -> None:
+        """`model` is what runs. `user_model` is the user's own module, if `model` is a shallow copy of it."""
+        if options is not None and not isinstance(options, Options):
+            raise Error(f"Invalid type: 'options' is of type {type(options)} (Expected poptorch.Options)")
+        given, options = options, Options() if options is None else options.clone()
+        if options.defaultOutputMode():
+            options.outputMode(enums.OutputMode.Final if training else enums.OutputMode.All)
+        if not training and options.Training.gradient_accumulation != 1:
+            raise Error(
+                "You must set poptorch.Options().Training.gradientAccumulation to 1 or leave it as its default value "
+                "(1) when running a poptorch.inferenceModel(). Use deviceIterations to run more batches in a call."
+            )
+        self._model, self._user_model = model, model if user_model is None else user_model
+        self._options, self._training = options, training
+        self._optimizer: Any = None
+        self.per_replica_params: dict[str, Any] = {}
+        self._start()
+        if training:
+            self.setOptimizer(optim.SGD(model.parameters(), lr=0.01) if optimizer is None else optimizer)
+            self._take_module()
+        options._freeze()
+        if given is not None:
+            given._freeze()
+
+    def _start(self) -> None:
+        """Set up all that a pickle or a copy does not carry."""
+        self._signature = Signature(self._model.forward)
+        self._ownership = Ownership.of(self._model)
+        self._attribute_watch = optim_spec.AttributeWatch(self._options)
+        self._channel = Channel("poptorch.trainingModel" if self._training else "poptorch.inferenceModel")
+        self._lock = threading.RLock()
+        self._executable: Program | None = None
+        self._link: Link | None = None
+        self._is_attached = False
+        self._weights_version = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        kept = ("_model", "_user_model", "_options", "_training", "_optimizer", "per_replica_params")
+        return {name: getattr(self, name) for name in kept}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start()
+
+    def _take_module(self) -> None:
+        """Become the module's trainer, which `model.destroy()` on the module itself undoes."""
+        self._ownership.trainer = weakref.ref(self)
+        if not callable(getattr(self._user_model, "destroy", None)):
+            ownership = self._ownership
+            vars(self._user_model)["destroy"] = Transient(lambda: (owner := ownership.trainer()) and owner.destroy())
+
+    # The module
+
+    @property
+    def model(self) -> torch.nn.Module:
+        return self._user_model
+
+    @property
+    def options(self) -> Options:
+        return self._options
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_user_model" not in vars(self):
+            raise AttributeError(name)
+        value = getattr(self._user_model, name)
+        if not isinstance(value, torch.nn.Parameter):
+            return value
+        groupable = _GroupableParameter(value.detach(), value.requires_grad)
+        groupable.replicaGrouping = Transient(self._grouping_setter(name))
+        return groupable
+
+    def _grouping_setter(self, name: str) -> Callable[..., None]:
+        def replicaGrouping(
+            comm_group_type: enums.CommGroupType, shards: int, variable_retrieval_mode: enums.VariableRetrievalMode
+        ) -> None:
+            if self.isCompiled():
+                raise Error(f"Call replicaGrouping on {name} before the model is compiled.")
+            self.per_replica_params[name] = (comm_group_type, shards, variable_retrieval_mode)
+
+        return replicaGrouping
+
+    def __repr__(self) -> str:
+        return module_repr(self._user_model)
+
+    # Compiling and running
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the module on a batch. The first call compiles it."""
+        arguments = self._signature.bind(args, kwargs)
+        with self._lock:
+            if not self._is_attached:
+                self._check_online("run a model on", "Use model.compile(inputs) instead of model(inputs).")
+                self.attachToDevice() if self._executable else self._compile(arguments)
+            program = self._compiled()
+            tensors = program.arguments.match(arguments)
+            if self._link is None:
+                if self._weights_version != self._ownership.version:
+                    self.copyWeightsToDevice()
+            elif self._link.pending:
+                self._send_optimizer()
+            start = time.perf_counter()
+            try:
+                with self._channel.tracepoint("modelExecution") if is_profiling() else _NO_TRACEPOINT:
+                    return program.run(tensors)
+            except AbeleError as error:
+                raise from_engine(error) from error
+            finally:
+                self._last_call = (start, time.perf_counter())
+                if self._link:
+                    self._link.note_change()
+                    self._ownership.version += 1
+                    program.hand_back()
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """Compile for these arguments without running."""
+        arguments = self._signature.bind(args, kwargs)
+        with self._lock:
+            if self.isCompiled():
+                logger.warning("Call to compile() ignored: the executable is already compiled")
+            else:
+                self._compile(arguments)
+
+    def _compile(self, arguments: Arguments, make_engine: Callable[[Model, StepConfig], Engine] | None = None) -> None:
+        is_online = self._options.connection_type != enums.ConnectionType.Never
+        if is_online:
+            self._check_ipu_free()
+        if any(tensor.requires_grad for tensor in arguments.tensors()):
+            logger.warning("Input tensor has requires_grad=True set. It is detached: no gradient reaches an input.")
+        with self._step("modelCompilation"):
+            self._executable = Program(
+                self._model, arguments, self._options, self._optimizer, self.per_replica_params, make_engine
+            )
+            self._weights_version = self._ownership.version
+            if self._training:
+                self._take_module()
+            if is_online:
+                self._attach()
+
+    @contextlib.contextmanager
+    def _step(self, name: str) -> Iterator[None]:
+        """Take the executor's turn, show in a profile, and give the engine's errors PopTorch's type."""
+        try:
+            with self._lock, self._channel.tracepoint(name) if is_profiling() else _NO_TRACEPOINT:
+                yield
+        except AbeleError as error:
+            raise from_engine(error) from error
+
+    def _compiled(self) -> Program:
+        if self._executable is None:
+            raise Error("Model has not been compiled or has been destroyed. Call it, or its compile method, first.")
+        return self._executable
+
+    def isCompiled(self) -> bool:
+        return self._executable is not None
+
+    @property
+    def _executable_inputs(self) -> Arguments | None:
+        return self._executable and self._executable.arguments
+
+    def _abele_engine(self) -> Engine | None:
+        return self._executable and self._executable.engine
+
+    def compilationTime(self) -> datetime.timedelta:
+        """How long tracing and compiling took before the first call could run."""
+        if self._executable is None:
+            raise Error("Please compile the model before obtaining compilation time.")
+        if not self._options._show_compilation_progress_bar:
+            raise Error("Please set showCompilationProgressBar option to obtain compilation time.")
+        return datetime.timedelta(seconds=self._executable.compile_seconds)
+
+    def destroy(self) -> None:
+        """Free the compiled program, leaving its state with the module and the optimizer. A new call compiles again."""
+        with self._step("destroy"):
+            self._release_ipu()
+            self._unlink()
+            self._executable, self._last_call = None, None
+            if self._ownership.trainer() is self:
+                self._ownership.trainer = lambda: None
+
+    # The device
+
+    def isAttachedToDevice(self) -> bool:
+        return self._is_attached
+
+    def attachToDevice(self) -> None:
+        """Take the device again, and copy the host's weights to it."""
+        with self._step("attachToDevice"):
+            self._compiled()
+            self._check_online("attach to", "Wrap the module with other options to run it.")
+            if self._is_attached:
+                raise Error("Device is already attached")
+            self._check_ipu_free()
+            self.copyWeightsToDevice()
+            self._attach()
+
+    def detachFromDevice(self) -> None:
+        """Give up the device. The next call attaches again."""
+        with self._lock:
+            self._compiled()
+            if not self._is_attached:
+                raise Error("Device is not attached")
+            self._release_ipu()
+
+    def _attach(self) -> None:
+        if self._training and self._link is None:
+            self._link_optimizer()
+        if self._options.exists("ipu_id"):
+            _holders[self._options.ipu_id] = self
+        self._is_attached = True
+
+    def _release_ipu(self) -> None:
+        if self._is_attached and self._options.exists("ipu_id"):
+            _holders.pop(self._options.ipu_id, None)
+        self._is_attached = False
+
+    def _check_online(self, action: str, remedy: str) -> None:
+        is_online = self._options.connection_type != enums.ConnectionType.Never
+        require(is_online, f"Trying to {action} an offline device (ConnectionType.Never). {remedy}")
+
+    def _check_ipu_free(self) -> None:
+        if (ipu := self._options._values.get("ipu_id")) in _holders:
+            raise Error(f"Failed to acquire IPU {ipu}: another model holds it. Call detachFromDevice() on that one.")
+
+    # Weights
+
+    def copyWeightsToDevice(self) -> None:
+        """Make the compiled model use the values that the module's parameters and buffers have now."""
+        with self._step("copyWeightsToDevice"):
+            self._compiled().to_device()
+            self._weights_version = self._ownership.version
+
+    def copyWeightsToHost(self) -> None:
+        """Overwrite the module's parameters and buffers with the compiled model's. Training does so after each call."""
+        with self._step("copyWeightsToHost"):
+            self._compiled().to_host()
+            if self._training:
+                self._ownership.version += 1
+
+    def copyWeightsToHostIfNeeded(self) -> bool:
+        """Whether a copy was needed. It never is, since every training call ends with one."""
+        return False
+
+    def copyNamedBuffersToDevice(self) -> None:
+        """As `copyWeightsToDevice`, for the buffers given to `Options.updatableNamedBuffers` only."""
+        with self._step("copyNamedBuffersToDevice"):
+            program, names = self._compiled(), self._options._Popart.options.get("updatableNamedBuffers")
+            if names is None:
+                raise Error("No named buffers marked as updatable via updatableNamedBuffers option")
+            program.to_device(names)
+
+    def load_state_dict(self, state_dict: dict[str, torch.Tensor], strict: bool = True) -> Any:
+        """Load into the module, and copy the result to the device."""
+        with self._lock:
+            result = self._user_model.load_state_dict(state_dict, strict)
+            if self._training:
+                self._ownership.version += 1
+            if self._is_attached:
+                self.copyWeightsToDevice()
+            return result
+
+    # The optimizer
+
+    def setOptimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        """Train on with this optimizer's current settings. New numbers, such as a learning rate, cost no compile."""
+        if not self._training:
+            raise Error("An inference model has no optimizer. Wrap the module with poptorch.trainingModel.")
+        with self._step("setOptimizer"):
+            program = self._executable
+            spec = program.describe(optimizer) if program else optim_spec.describe(optimizer, None, self._options)
+            self._attribute_watch.check(optimizer)
+            self._check_mean_strategy(spec.dtypes.get("accum") == "float16")
+            is_new = optimizer is not self._optimizer
+            if is_new and self._link:
+                self._link.fetch()
+            if program:
+                program.engine.set_optimizer(spec)
+            if is_new:
+                self._unlink()
+                self._optimizer = optimizer
+                mark_stepped(optimizer)
+                if program and self._options.connection_type != enums.ConnectionType.Never:
+                    self._link_optimizer()
+            elif self._link:
+                self._link.note_change()
+
+    def _check_mean_strategy(self, half_accumulators: bool) -> None:
+        """The SDK switches to a running mean for float16 accumulators, and programs can see that it did."""
+        training, running = self._options.Training, enums.MeanReductionStrategy.Running
+        if half_accumulators and training.meanAccumulationAndReplicationReductionStrategy != running:
+            if self.isCompiled():
+                raise ValueError(
+                    "accum_type cannot become float16 now: the model is already compiled. Destroy it first."
+                )
+            training._values["meanAccumulationAndReplicationReductionStrategy"] = running
+
+    def _link_optimizer(self) -> None:
+        program = self._compiled()
+        self._link = Link(self._optimizer, program.engine, program.weights)
+        if self._link.pending:
+            self._link.send()
+
+    def _send_optimizer(self) -> None:
+        """A loaded state dict brings its hyperparameters with it."""
+        assert self._link
+        self.setOptimizer(self._optimizer)
+        self._link.send()
+
+    def _unlink(self) -> None:
+        if self._link:
+            self._link.close()
+            self._link = None
+
+    # Looking inside
+
+    def getTensorNames(self) -> list[str]:
+        """The names that `Options.anchorTensor` accepts."""
+        require(self.isCompiled(), "Model must be compiled before calling getTensorNames")
+        return self._compiled().tensor_names()
+
+    def getAnchoredTensor(self, short_name: str) -> torch.Tensor:
+        """The value from the last call of a tensor that was given to `Options.anchorTensor`."""
+        anchored = self._executable.anchored if self._executable else {}
+        require(short_name in anchored, f"No tensor with name {short_name} found. Anchor it, then run the model.")
+        return anchored[short_name]
+
+    @property
+    def rng_state(self) -> list[int]:
+        """The state of the model's random numbers, to be set again later. A list of one number is a seed."""
+        return self._compiled().engine.read_random_state().flatten().tolist()
+
+    @rng_state.setter
+    def rng_state(self, state: list[int]) -> None:
+        with self._step("setRngState"):
+            engine = self._compiled().engine
+            engine.seed(state[0]) if len(state) == 1 else engine.write_random_state(torch.tensor(state))
+
+    def _call_size(self) -> tuple[int, int, int, int]:
+        program = self._compiled()
+        config = program.engine.config
+        batches = config.iterations * config.accumulation * config.replicas
+        rows = math.prod(leading_shape(config.output_mode, config))
+        return len(program.inputs), program.capture.result_count, batches, rows
+
+    # Files
+
+    def compileAndExport(
+        self, filename: str | os.PathLike[str], *args: Any, export_model: bool = True, **kwargs: Any
+    ) -> None:
+        """`compile`, then `save`."""
+        self.compile(*args, **kwargs)
+        self.save(filename, export_model)
+
+    def save(self, filename: str | os.PathLike[str], export_model: bool = True, save_rng_state: bool = True) -> None:
+        """Write the compiled model. `poptorch.load` needs `export_model`, which pickles the module and optimizer."""
+        with self._step("save"):
+            saving.save(self, filename, export_model, save_rng_state)
+
+    def loadExecutable(self, filename: str | os.PathLike[str]) -> None:
+        """Compile as the saved model was compiled. The weights are those of this executor's module."""
+        with self._step("loadExecutable"):
+            saving.load_into(self, filename)
+
+
+class _GroupableParameter(torch.nn.Parameter):
+    """A parameter as an executor gives it: the same memory, with a `replicaGrouping` method."""
+
+    replicaGrouping: Transient
+
+
+class _Function(torch.nn.Module):
+    """A plain function, wrapped as a module."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.forward = function
+
+
+def _module_of(model: Any) -> torch.nn.Module:
+    if isinstance(model, PoplarExecutor):
+        return model._user_model
+    if not callable(model):
+        raise TypeError(f"Expected a torch.nn.Module or a callable, but got {type(model).__name__}.")
+    return model if isinstance(model, torch.nn.Module) else _Function(model)
+
+
+def trainingModel(
+    model: Any, options: Options | None = None, optimizer: torch.optim.Optimizer | None = None
+) -> PoplarExecutor:
+    """Wrap a module whose `forward` computes a loss. Each call then trains it, by SGD unless an optimizer is given.
+
+    The module's own parameters hold the trained values after every call.
+    """
+    module = _module_of(model)
+    if Ownership.of(module).trainer() is not None:
+        raise RuntimeError(
+            "Model has already been wrapped in 'poptorch.trainingModel'. Call model.destroy() on the model to unwrap "
+            "before wrapping again."
+        )
+    return PoplarExecutor(copy.copy(module), options, True, optimizer=optimizer, user_model=module)
+
+
+def inferenceModel(model: Any, options: Options | None = None) -> PoplarExecutor:
+    """Wrap a module to run its forward pass. It keeps up with a training model of the same module.
+
+    The wrapper holds a shallow copy, so call `eval()` on the module first.
+    """
+    return PoplarExecutor(copy.copy(_module_of(model)), options, False)

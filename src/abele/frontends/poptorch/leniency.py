@@ -1,0 +1,148 @@
+"""Calls that work on an IPU and not in plain PyTorch: mixed float16 and float32, int32 indices, the "ipu" device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from abele.frontends.poptorch.errors import Error
+
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+LOSSES = _names(
+    """binary_cross_entropy binary_cross_entropy_with_logits cosine_embedding_loss cross_entropy cross_entropy_loss
+    ctc_loss gaussian_nll_loss hinge_embedding_loss huber_loss kl_div l1_loss margin_ranking_loss mse_loss
+    multi_margin_loss multilabel_margin_loss multilabel_soft_margin_loss nll_loss poisson_nll_loss smooth_l1_loss
+    soft_margin_loss triplet_margin_loss triplet_margin_with_distance_loss"""
+)
+#: Layers whose result has the dtype of their input, whatever that of their weights.
+_LAYERS = _names(
+    """batch_norm bilinear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution
+    group_norm gru gru_cell instance_norm layer_norm linear lstm lstm_cell multi_head_attention_forward prelu rms_norm
+    rnn_relu rnn_relu_cell rnn_tanh rnn_tanh_cell"""
+)
+#: Functions whose operands are widened to a common dtype.
+_PRODUCTS = LOSSES | _names(
+    """__matmul__ __rmatmul__ addbmm addmm addmv baddbmm bmm cdist chain_matmul cross dot einsum grid_sample inner lerp
+    linalg_cross linalg_matmul matmul mm mv scaled_dot_product_attention tensordot"""
+)
+#: Functions that write into their first argument, which sets the dtype of the values.
+_WRITES = _names(
+    """__setitem__ index_add index_copy index_put index_reduce masked_scatter scatter scatter_add scatter_reduce"""
+)
+#: The position and keyword of an argument that must be int64.
+_INDICES = {
+    **dict.fromkeys(_names("gather index_add index_copy index_fill index_reduce index_select"), (2, "index")),
+    **dict.fromkeys(_names("scatter scatter_add scatter_reduce"), (2, "index")),
+    **dict.fromkeys(_names("cross_entropy nll_loss multi_margin_loss multilabel_margin_loss"), (1, "target")),
+    **dict.fromkeys(_names("max_unpool1d max_unpool2d max_unpool3d take_along_dim"), (1, "indices")),
+    "take": (1, "index"),
+    "one_hot": (0, "tensor"),
+    "embedding": (0, "input"),
+}
+_NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32)
+
+
+def call(function: Callable[..., Any], name: str, args: Arguments, kwargs: Keywords, device: torch.device) -> Any:
+    """Call a torch function as an IPU would take it."""
+    if "device" in kwargs:
+        kwargs = kwargs | {"device": _real_device(kwargs["device"], device)}
+    if name == "to":
+        args = tuple(_real_device(argument, device) for argument in args)
+    elif name == "ipu":
+        return args[0].to(device)
+    elif name == "one_hot" and kwargs.get("num_classes", args[1] if len(args) > 1 else -1) == -1:
+        raise Error("OneHot num classes must be specified and must be constant. Pass num_classes to one_hot.")
+
+    family = name if name.startswith("__") else name.removesuffix("_")
+    if family in _INDICES:
+        args, kwargs = _widen_index(args, kwargs, *_INDICES[family])
+    if family not in _LAYERS and family not in _PRODUCTS and family not in _WRITES:
+        return function(*args, **kwargs)
+    dtypes = [tensor.dtype for tensor in tensors_among(args, kwargs) if tensor.is_floating_point()]
+    if len(set(dtypes)) < 2 or "out" in kwargs:
+        return function(*args, **kwargs)
+    if family in _WRITES or family != name:
+        args, kwargs = _cast(args, kwargs, dtypes[0])
+        return function(*args, **kwargs)
+    wide_args, wide_kwargs = _cast(args, kwargs, torch.float64 if torch.float64 in dtypes else torch.float32)
+    result = function(*wide_args, **wide_kwargs)
+    if family in _PRODUCTS:
+        return result
+    if family in ("batch_norm", "instance_norm"):
+        _keep_statistics(args, kwargs, wide_args, wide_kwargs)
+    return _cast((result,), {}, dtypes[0])[0][0]
+
+
+def tensors_among(args: Arguments, kwargs: Keywords) -> list[torch.Tensor]:
+    """The tensors that a torch function is given, alone or in a list."""
+    found = []
+    for argument in (*args, *kwargs.values()):
+        if isinstance(argument, torch.Tensor):
+            found.append(argument)
+        elif isinstance(argument, list | tuple):
+            found += [item for item in argument if isinstance(item, torch.Tensor)]
+    return found
+
+
+def replacing(args: Arguments, kwargs: Keywords, change: Callable[[torch.Tensor], Any]) -> tuple[Arguments, Keywords]:
+    """The same arguments, with `change` applied to those that `tensors_among` finds."""
+
+    def visit(argument: Any) -> Any:
+        if type(argument) in (list, tuple):
+            return type(argument)(change(item) if isinstance(item, torch.Tensor) else item for item in argument)
+        return change(argument) if isinstance(argument, torch.Tensor) else argument
+
+    return tuple(map(visit, args)), {key: visit(argument) for key, argument in kwargs.items()}
+
+
+def _cast(args: Arguments, kwargs: Keywords, dtype: torch.dtype) -> tuple[Arguments, Keywords]:
+    return replacing(args, kwargs, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+
+
+def _keep_statistics(args: Arguments, kwargs: Keywords, wide_args: Arguments, wide_kwargs: Keywords) -> None:
+    """Copy running statistics, which a norm has just updated in a wider dtype, back to their buffers."""
+    # The functions in torch.nn.functional take them second and third, and those in torch fourth and fifth.
+    first = 3 if len(args) == 9 else 1
+    for position, name in enumerate(("running_mean", "running_var"), first):
+        own, wide = (
+            (args[position], wide_args[position]) if position < len(args) else (kwargs.get(name), wide_kwargs.get(name))
+        )
+        if own is not wide:
+            with torch.no_grad():
+                own.copy_(wide)
+
+
+def _widen_index(args: Arguments, kwargs: Keywords, position: int, keyword: str) -> tuple[Arguments, Keywords]:
+    index = args[position] if position < len(args) else kwargs.get(keyword)
+    if not isinstance(index, torch.Tensor) or index.dtype not in _NARROW_INTEGERS:
+        return args, kwargs
+    if position < len(args):
+        return (*args[:position], index.long(), *args[position + 1 :]), kwargs
+    return args, kwargs | {keyword: index.long()}
+
+
+def _real_device(value: Any, device: torch.device) -> Any:
+    named = value.type if isinstance(value, torch.device) else value.partition(":")[0] if isinstance(value, str) else ""
+    return device if named == "ipu" else value
+
+
+def strided_group_norm(
+    device: torch.device,
+    input: torch.Tensor,
+    num_groups: int,
+    weight: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    eps: float = 1e-5,
+) -> torch.Tensor:
+    """`group_norm` in which a group is every `num_groups`-th channel, rather than a run of neighbours."""
+    order = torch.arange(input.shape[1], device=device).view(-1, num_groups).t().flatten()
+    weight, bias = (None if values is None else values[order] for values in (weight, bias))
+    arguments = (input.index_select(1, order), num_groups, weight, bias, eps)
+    return call(torch.nn.functional.group_norm, "group_norm", arguments, {}, device).index_select(1, order.argsort())

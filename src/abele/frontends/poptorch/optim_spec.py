@@ -1,0 +1,154 @@
+"""A torch or PopTorch optimizer, described for the engine."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from abele.frontends.poptorch import optim
+from abele.frontends.poptorch.errors import Error
+from abele.frontends.poptorch.log import logger
+from abele.frontends.poptorch.option_fates import SCALING
+from abele.frontends.poptorch.options import Options
+from abele.frontends.poptorch.settings import require
+from abele.optim import AutoScale, Clip, Group, OptimizerSpec
+
+# AdamW comes under Adam, its base class.
+_RULES = {torch.optim.SGD: "sgd", torch.optim.Adam: "adam", torch.optim.RMSprop: "rmsprop", optim.LAMB: "lamb"}
+_VALUES = {
+    "sgd": ("lr", "momentum", "dampening", "weight_decay"),
+    "adam": ("lr", "eps", "weight_decay"),
+    "lamb": ("lr", "eps", "weight_decay", "max_weight_norm"),
+    "rmsprop": ("lr", "alpha", "momentum", "eps", "weight_decay"),
+}
+_STATE_TYPES = {
+    "accum": "accum_type",
+    "accl1": "first_order_momentum_accum_type",
+    "accl2": "second_order_momentum_accum_type",
+}
+_AUTO_SCALE = {"binEdgeLocation": "bin_edge", "thresholdUpperCountProportion": "threshold", "updatePeriod": "period"}
+
+
+def rule_of(optimizer: Any) -> str:
+    rules = [rule for kind, rule in _RULES.items() if isinstance(optimizer, kind)]
+    require(
+        rules,
+        f"Unsupported optimizer type {type(optimizer).__name__}. The optimizer is compiled with the model, so it must "
+        "be SGD, Adam, AdamW or RMSprop, from torch.optim or poptorch.optim, or poptorch.optim.LAMB.",
+    )
+    return rules[0]
+
+
+def describe(optimizer: torch.optim.Optimizer, names: Mapping[int, str] | None, options: Options) -> OptimizerSpec:
+    """`names` gives each parameter's name by its `id`. Without it the optimizer is only checked."""
+    rule, settings = rule_of(optimizer), options._Popart.options
+    combined = rule == "sgd" and bool(getattr(optimizer, "use_combined_accum", False))
+    loss_scaling = _number(getattr(optimizer, "loss_scaling", 1.0), "loss_scaling")
+    max_norm = _number(getattr(optimizer, "max_grad_norm", math.inf), "max_grad_norm")
+    types = {"accum": "accum_type", "accl1": "velocity_accum_type"} if rule == "sgd" else _STATE_TYPES
+    dtypes = {} if combined else {kind: _dtype_name(optimizer, name) for kind, name in types.items()}
+    if rule == "rmsprop":
+        dtypes["accl3"] = "float32"
+    decoupled = rule == "lamb" or isinstance(optimizer, torch.optim.AdamW)
+    auto_scale = {name: settings[SCALING + key] for key, name in _AUTO_SCALE.items() if SCALING + key in settings}
+
+    groups = []
+    for group in optimizer.param_groups:
+        values = _values(rule, group)
+        if combined:
+            values["velocity_scaling"] = _number(group.get("velocity_scaling", 1.0), "velocity_scaling")
+        elif rule == "sgd" and dtypes["accl1"] == "float16":
+            values["velocity_scaling"] = loss_scaling
+        attributes = getattr(optimizer, "variable_attrs", None)
+        may_gain_momentum = attributes is not None and not attributes.isConstant("momentum")
+        weights = () if names is None else _weights(group["params"], names)
+        groups.append(Group(weights, values, bool(group.get("nesterov")), may_gain_momentum))
+    return OptimizerSpec(
+        rule,
+        tuple(groups),
+        loss_scaling=loss_scaling,
+        decay="decoupled" if decoupled or _shared(optimizer, "decoupled_weight_decay") else "l2",
+        bias_correction=bool(getattr(optimizer, "bias_correction", True)),
+        combined=combined,
+        centered=_shared(optimizer, "centered"),
+        tf_variant=bool(getattr(optimizer, "use_tf_variant", False)),
+        clips=() if max_norm == math.inf else (Clip(max_norm),),
+        dtypes=dtypes,
+        auto_scale=AutoScale(**auto_scale) if settings.get(SCALING + "enabled") else None,
+        stochastic_rounding=bool(settings.get("enableStochasticRounding")),
+    )
+
+
+def _values(rule: str, group: dict[str, Any]) -> dict[str, float]:
+    if group.get("amsgrad"):
+        raise ValueError("Only non-amsgrad Adam/AdamW optimizers are supported. Leave amsgrad out.")
+    if group.get("maximize"):
+        raise ValueError("maximize=True is not supported. Negate the loss instead.")
+    values = {name: _number(group.get(name), name) for name in _VALUES[rule]}
+    if rule in ("adam", "lamb"):
+        require(len(group["betas"]) == 2, f"Expected a pair for betas but got {group['betas']}.")
+        values["beta1"], values["beta2"] = (_number(beta, "betas") for beta in group["betas"])
+    return values
+
+
+def _weights(parameters: list[torch.Tensor], names: Mapping[int, str]) -> tuple[str, ...]:
+    for parameter in parameters:
+        if id(parameter) not in names and parameter.requires_grad:
+            raise Error(
+                f"The optimizer holds a parameter of shape {list(parameter.shape)} that is not in the model. "
+                "Create the optimizer from the parameters of the model that you wrap, after replacing any of them."
+            )
+    return tuple(dict.fromkeys(names[id(p)] for p in parameters if names.get(id(p))))
+
+
+def _number(value: Any, name: str) -> float:
+    is_number = isinstance(value, numbers.Real) or isinstance(value, torch.Tensor) and value.numel() == 1
+    require(is_number, f"Expected a number for {name} but got {value!r}.")
+    if math.isnan(value):
+        raise ValueError(f"{name} must not be NaN.")
+    return float(value)
+
+
+def _dtype_name(optimizer: torch.optim.Optimizer, attribute: str) -> str:
+    dtype = getattr(optimizer, attribute, torch.float32)
+    if dtype not in (torch.float16, torch.float32):
+        raise ValueError(f"{attribute} must be torch.float16 or torch.float32, not {dtype}.")
+    return str(dtype).removeprefix("torch.")
+
+
+def _shared(optimizer: torch.optim.Optimizer, flag: str) -> bool:
+    values = {bool(group.get(flag)) for group in optimizer.param_groups}
+    require(len(values) == 1, f"All parameter groups must have the same value for '{flag}'.")
+    return values.pop()
+
+
+class AttributeWatch:
+    """Warns, once each, of attributes that appear on an optimizer during training and that nothing reads."""
+
+    #: What schedulers add, and what is read although torch's optimizers lack it.
+    _EXPECTED = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "step"}
+    _EXPECTED_ON_OPTIMIZER = {"loss_scaling", "max_grad_norm"}
+
+    def __init__(self, options: Options) -> None:
+        self._log = logger.debug if options._relax_optimizer_checks else logger.warning
+        self._known: dict[type, tuple[set[str], set[str]]] = {}
+
+    def check(self, optimizer: torch.optim.Optimizer) -> None:
+        kind = type(optimizer)
+        if kind not in self._known:
+            in_groups = self._EXPECTED.union(optimizer.defaults, *optimizer.param_groups)
+            self._known[kind] = (self._EXPECTED | self._EXPECTED_ON_OPTIMIZER | set(vars(optimizer)), in_groups)
+            if not kind.__module__.startswith(("torch.optim", optim.__name__)):
+                logger.warning(
+                    f"Optimizer `{kind.__name__}` is a subclass. Its attributes are read, but its Python code, "
+                    "such as step(), does not run."
+                )
+        own, in_groups = self._known[kind]
+        places = [("optimizer attribute", vars(optimizer), own), ("default variable", optimizer.defaults, in_groups)]
+        places += [(f"group {i} attribute", group, in_groups) for i, group in enumerate(optimizer.param_groups)]
+        for place, present, known in places:
+            if new := sorted(name for name in present.keys() - known if not name.startswith("_")):
+                self._log(f"Ignoring unexpected {place} in {kind.__name__} optimizer: {new}")
+                known.update(new)

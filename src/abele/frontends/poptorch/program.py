@@ -1,0 +1,301 @@
+"""A module compiled for one set of arguments: how tensors get into the engine, and results and weights out."""
+
+import math
+import time
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from abele.fates import nearest
+from abele.frontends.poptorch import enums, optim_spec, optim_state
+from abele.frontends.poptorch.arguments import Arguments
+from abele.frontends.poptorch.capture import RESULT, Capture
+from abele.frontends.poptorch.errors import Error
+from abele.frontends.poptorch.names import LOSS_SCALE, PREFIXES, input_name, unknown_anchor, watch_for
+from abele.frontends.poptorch.options import Options
+from abele.frontends.poptorch.settings import require
+from abele.frontends.poptorch.structure import with_tensors
+from abele.frontends.poptorch.weights import Transient, weights_of
+from abele.ir import CHANGED, Grouping, Model, OutputMode, StepConfig, Tensors, TensorSpec
+from abele.ir.step import STATE
+from abele.optim import OptimizerSpec
+from abele.runtime import Engine, distributed
+from abele.torch_compat.modules import copy_all
+
+ReplicaGroups = Mapping[str, tuple[enums.CommGroupType, int, enums.VariableRetrievalMode]]
+_KINDS: dict[int, Any] = {
+    enums.OutputMode.Final: "final",
+    enums.OutputMode.EveryN: "every",
+    enums.OutputMode.All: "all",
+    enums.OutputMode.Sum: "sum",
+}
+
+
+class Program:
+    """An engine, with what it takes to speak to it in the module's terms."""
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        arguments: Arguments,
+        options: Options,
+        optimizer: torch.optim.Optimizer | None,
+        replica_groups: ReplicaGroups,
+        make_engine: Callable[[Model, StepConfig], Engine] | None,
+    ) -> None:
+        """`make_engine` restores a saved engine, in place of starting a new one."""
+        start = time.perf_counter()
+        self.module, self.options = module, options
+        self.weights = weights_of(module)
+        self.arguments = arguments.without_values()
+        specs = [_micro_batch(tensor, options) for tensor in arguments.tensors()]
+        self.inputs = {input_name(index): spec for index, spec in enumerate(specs)}
+        self._check_names(replica_groups)
+        self._groupings = {name: _grouping(kind, size, options) for name, (kind, size, _) in replica_groups.items()}
+        self._per_replica = [
+            name
+            for name, (_, _, retrieval) in replica_groups.items()
+            if retrieval == enums.VariableRetrievalMode.AllReplicas
+            and self.weights[name].tensor.shape[:1] == (_all_replicas(options),)
+        ]
+        spec = self.describe(optimizer) if optimizer else None
+        hyperparameters = optim_state.hyperparameters(spec) if spec else {}
+        self.anchors = {short: anchor[0] for short, anchor in options.anchored_tensors.items()}
+        in_pass = [name for name in self.anchors.values() if not watch_for(name) and name not in hyperparameters]
+        self.capture = Capture(module, self.weights, self.arguments, options, spec is not None, in_pass)
+        model, config = Model(self.capture, self._host_state(self.weights), self.inputs), self._config()
+        if spec and config.distributed and options.Distributed.numProcesses != distributed.place().size:
+            raise Error(
+                f"The options are for {options.Distributed.numProcesses} processes, but {distributed.place().size} "
+                "were started together. Launch with poprun or torchrun, or call options.Distributed.disable()."
+            )
+        self.engine = make_engine(model, config) if make_engine else Engine(model, config, spec)
+        if options.connection_type != enums.ConnectionType.Never:
+            self.engine.compile()
+        self.anchored: Tensors = {}
+        self._synthetic = self._synthetic_inputs()
+        self._live: tuple[Any, list[str], list[torch.Tensor]] = (None, [], [])
+        self.compile_seconds = time.perf_counter() - start
+
+    def _check_names(self, replica_groups: ReplicaGroups) -> None:
+        buffers = [name for name, weight in self.weights.items() if weight.kind == "Buffer"]
+        for name in self.options._Popart.options.get("updatableNamedBuffers", ()):
+            if name not in buffers:
+                raise Error(f"updatableNamedBuffers names '{name}', which is not a buffer.{nearest(name, buffers)}")
+        for name in replica_groups:
+            if name not in self.weights:
+                raise Error(f"There is no parameter '{name}' to group by replica.{nearest(name, self.weights)}")
+            if self.weights[name].tensor.dim() == 0:
+                raise Error(f"Scalars cannot be passed as per-replica weights: {name} needs a row for each group.")
+
+    def _config(self) -> StepConfig:
+        options, settings = self.options, self.options._Popart.options
+        usual = OutputMode(_KINDS[options.output_mode], options.output_return_period)
+        modes = {
+            name: OutputMode(_KINDS[mode], period) if mode in _KINDS else usual
+            for name, _, mode, period in options.anchored_tensors.values()
+        }
+        size, is_strided = options.input_group_size, options.input_cgt == enums.CommGroupType.Orthogonal
+        inputs = Grouping(size, options.replication_factor // size if is_strided else 1)
+        summed = options.Training.accumulation_and_replication_reduction_type == enums.ReductionType.Sum
+        is_online = options.connection_type != enums.ConnectionType.Never
+        return StepConfig(
+            iterations=options.device_iterations,
+            accumulation=options.Training.gradient_accumulation,
+            replicas=options.replication_factor,
+            reduction="sum" if summed else "mean",
+            output_mode=usual,
+            output_modes=modes,
+            watch={name: watch for name in modes if (watch := watch_for(name))},
+            broadcast_buffers=options.broadcast_buffers,
+            state_groups=self._groupings,
+            input_groups=dict.fromkeys(self.inputs, inputs) if size > 1 else {},
+            distributed=is_online and options.Distributed.numProcesses > 1,
+            float_checks=bool(settings.get("enableFloatingPointChecks")),
+            # Without a seed, follow torch's generator but draw nothing from it.
+            seed=options._values.get("random_seed", zlib.crc32(torch.get_rng_state().numpy().data)),
+            cache_dir=Path(settings.get("cachePath", "session_cache")) if settings.get("enableEngineCaching") else None,
+            progress_bar=options._show_compilation_progress_bar,
+        )
+
+    def describe(self, optimizer: torch.optim.Optimizer) -> OptimizerSpec:
+        names = {
+            id(weight.tensor): name if weight.tensor.requires_grad else "" for name, weight in self.weights.items()
+        }
+        return optim_spec.describe(optimizer, names, self.options)
+
+    def tensor_names(self) -> list[str]:
+        names, spec = list(self.capture.names or [*self.inputs, *self.weights]), self.engine.optimizer
+        if spec:
+            names += [PREFIXES["weight"] + name for name in self.engine.trained]
+            names += [*optim_state.named_state(self.engine), *optim_state.hyperparameters(spec), LOSS_SCALE]
+        return names
+
+    # Calls
+
+    def run(self, tensors: list[torch.Tensor]) -> Any:
+        inputs = self._synthetic or {name: _narrow(t, name) for name, t in zip(self.inputs, tensors, strict=True)}
+        outputs = self.engine.run(inputs)
+        capture = self.capture
+        if len(outputs) > capture.result_count:
+            self._return_changed_inputs(outputs, tensors)
+        if self.anchors:
+            self.anchored = {short: self._anchored(name, outputs) for short, name in self.anchors.items()}
+        results = [_for_caller(outputs[f"{RESULT}{index}"]) for index in range(capture.result_count)]
+        return with_tensors(capture.result, results, objects=True)
+
+    def _return_changed_inputs(self, outputs: Tensors, tensors: list[torch.Tensor]) -> None:
+        for name, tensor in zip(self.inputs, tensors, strict=True):
+            if (changed := outputs.get(CHANGED + name)) is not None and not self._synthetic:
+                if grouping := self.engine.config.input_groups.get(name):
+                    changed = changed[:, :, _leaders(grouping, changed.shape[2])]
+                tensor.detach().copy_(changed.reshape(tensor.shape))
+
+    def _anchored(self, name: str, outputs: Tensors) -> torch.Tensor:
+        if name in outputs:
+            return _for_caller(outputs[name])
+        values = optim_state.hyperparameters(self.engine.optimizer) if self.engine.optimizer else {}
+        if name not in values:
+            raise unknown_anchor(name, self.tensor_names())
+        return values[name]
+
+    def _synthetic_inputs(self) -> Tensors:
+        mode = int(self.options._Popart.options.get("syntheticDataMode", 0))
+        generator = torch.Generator().manual_seed(0)
+        inputs = {}
+        for (name, spec), given in zip(self.inputs.items() if mode else (), self.arguments.tensors(), strict=False):
+            inputs[name] = tensor = torch.zeros(given.shape, dtype=spec.dtype)
+            if mode > 1 and tensor.is_floating_point():
+                tensor.normal_(generator=generator) if mode == 2 else tensor.uniform_(-1, 1, generator=generator)
+        return inputs
+
+    # Weights
+
+    def _host_state(self, names: Iterable[str]) -> Tensors:
+        state = {name: _narrow(self.weights[name].tensor.detach(), name) for name in names}
+        for name in state.keys() & self._per_replica:
+            state[name] = state[name][_leaders(self._groupings[name], len(state[name]))]
+        return state
+
+    def _find_weights_again(self) -> None:
+        """Follow the names to the module's tensors of today, since submodules may have been replaced."""
+        now = {name: weight for weight in weights_of(self.module).values() for name, _, _ in weight.places}
+        self.weights |= {name: now[name] for name in self.weights if name in now}
+
+    def to_device(self, names: Iterable[str] | None = None) -> None:
+        self._find_weights_again()
+        self.engine.write_state(self._host_state(self.weights if names is None else names))
+
+    def to_host(self) -> None:
+        self._find_weights_again()
+        self._copy_back(list(self.weights), self._on_device(self.weights))
+
+    def hand_back(self) -> None:
+        """Copy to the host what a call can have changed. This runs after every training call."""
+        owner, names, tensors = self._live
+        if owner is not self.engine.state or self._groupings:
+            names = self.engine.written
+            self._live = _, _, tensors = (self.engine.state, names, self._on_device(names))
+        self._copy_back(names, tensors)
+
+    def _on_device(self, names: Iterable[str]) -> list[torch.Tensor]:
+        """The engine's own tensors, on the first replica, except that grouped weights are gathered into copies."""
+        grouped = self.engine.read_state(self._groupings)
+        for name in self._per_replica:
+            groups = map(self._groupings[name].group_of, range(_all_replicas(self.options)))
+            grouped[name] = grouped[name][list(groups)]
+        own = self.engine.state.replicas[0]
+        return [grouped[name] if name in grouped else own[STATE + name] for name in names]
+
+    def _copy_back(self, names: list[str], tensors: list[torch.Tensor]) -> None:
+        hosts = [self.weights[name].tensor for name in names]
+        try:
+            copy_all(hosts, tensors)
+        except RuntimeError:
+            for name, host, tensor in zip(names, hosts, tensors, strict=True):
+                if host.shape != tensor.shape:
+                    raise Error(
+                        f"{name} had shape {list(tensor.shape)} when the model was compiled, and now has "
+                        f"{list(host.shape)}. Call destroy() before resizing a weight."
+                    ) from None
+                # A buffer made by `expand`, or in inference mode, refuses a plain copy.
+                if not torch.equal(host, tensor.to(host)):
+                    host.data = tensor.to(host, copy=True)
+
+
+def _all_replicas(options: Options) -> int:
+    return options.replication_factor * options.Distributed.numProcesses
+
+
+def _grouping(kind: enums.CommGroupType, size: int, options: Options) -> Grouping:
+    replicas = _all_replicas(options)
+    size = {enums.CommGroupType.All: replicas, enums.CommGroupType.NoGrouping: 1}.get(kind, size)
+    if size < 1 or replicas % size:
+        raise Error(f"replicaGrouping cannot divide {replicas} replicas into groups of {size}.")
+    return Grouping(size, replicas // size if kind == enums.CommGroupType.Orthogonal else 1)
+
+
+def _leaders(grouping: Grouping, replicas: int) -> list[int]:
+    """The first replica of each group."""
+    return [replica for replica in range(replicas) if grouping.members(replica)[0] == replica]
+
+
+def _micro_batch(tensor: torch.Tensor, options: Options) -> TensorSpec:
+    """What the model sees of an input at one time."""
+    shape, size = list(tensor.shape), options.input_group_size
+    if 0 in shape:
+        raise Error(f"Zero-sized tensors are unsupported (Got shape {shape}) as inputs. Is the batch empty?")
+    if tensor.layout != torch.strided:
+        raise Error(f"An input has the layout {tensor.layout}. Inputs must be dense: call to_dense() on it.")
+    counts = options.device_iterations, options.replication_factor // size, options.Training.gradient_accumulation
+    batch, parts = shape[0] if shape else 1, math.prod(counts)
+    require(
+        batch % parts == 0,
+        f"Invalid batch dimension: In the input {tensor.shape}, the batch dimension ({batch}) must be a multiple of "
+        f"Options.deviceIterations({counts[0]}) * (Options.replicationFactor({options.replication_factor}) / "
+        f"Options.inputReplicaGrouping.input_group_size({size})) * Options.Training.gradientAccumulation({counts[2]}) "
+        f"= {parts}, because every input is split into that many micro-batches. poptorch.DataLoader sees to that.",
+    )
+    dtype = torch.float32 if tensor.dtype == torch.float64 else tensor.dtype
+    return TensorSpec((batch // parts, *shape[1:]) if shape else (), dtype)
+
+
+def _narrow(tensor: torch.Tensor, what: str) -> torch.Tensor:
+    """float64 becomes float32, as on an IPU."""
+    if tensor.dtype is not torch.float64:
+        return tensor
+    narrow = tensor.float()
+    if (lost := narrow.isinf() & tensor.isfinite()).any():
+        raise Error(f"{what} holds {tensor[lost][0].item()}, which does not fit in float32, as float64 values must.")
+    return narrow
+
+
+def _refuse_backward(*args: Any, **kwargs: Any) -> None:
+    raise Error(
+        "backward() cannot be called explicitly on outputs of a PopTorch model. If you're using a trainingModel, the "
+        "backwards pass is performed automatically when invoking the model. If you're using an inferenceModel, you "
+        "should use a trainingModel instead."
+    )
+
+
+_NO_BACKWARD = Transient(_refuse_backward)
+
+
+def _for_caller(rows: torch.Tensor) -> torch.Tensor:
+    """An output of the engine, [iterations, accumulation, replicas, ...], joined along the batch and narrowed."""
+    iterations, accumulation, replicas, *shape = rows.shape
+    if (count := iterations * accumulation * replicas) != 1:
+        shape = [count * shape[0], *shape[1:]] if shape else [count]
+    tensor = _narrow(rows.reshape(shape), "An output")
+    if tensor.dtype is torch.int64:
+        wide, tensor = tensor, tensor.int()
+        if not torch.equal(wide, tensor.long()):
+            raise Error(
+                f"An output holds {wide[wide != tensor][0].item()}, which does not fit in int32, as int64 results "
+                "must. Return it in two parts, or as a float."
+            )
+    tensor.backward = _NO_BACKWARD  # type: ignore[method-assign]
+    return tensor

@@ -1,0 +1,129 @@
+"""Executors in files. The engine's format holds the program; a pickle beside it holds the module, if asked for."""
+
+import json
+import os
+import pickle
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from abele import runtime
+from abele.errors import AbeleError
+from abele.frontends.poptorch.arguments import Arguments
+from abele.frontends.poptorch.enums import ConnectionType
+from abele.frontends.poptorch.errors import Error, from_engine
+from abele.frontends.poptorch.log import logger
+from abele.frontends.poptorch.options import Options
+from abele.frontends.poptorch.settings import require
+
+saved = getattr(runtime, "saved", None)
+
+if TYPE_CHECKING:
+    from abele.frontends.poptorch.executor import PoplarExecutor
+
+_KIND = "poptorch"
+
+
+def save(executor: "PoplarExecutor", filename: str | os.PathLike[str], export_model: bool, keep_rng: bool) -> None:
+    program, path = executor._compiled(), Path(filename)
+    if path.is_dir():
+        path /= "model.poptorch"
+        logger.warning("save(): %s is a directory, saving model to %s", filename, path)
+    require(not path.parent.is_file(), f"Destination folder {path.parent} is not a directory.")
+    blobs = {}
+    if export_model:
+        if executor._link:
+            executor._link.fetch()
+        try:
+            blobs["executor"] = pickle.dumps((executor, program.arguments))
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise Error(f"The model cannot be pickled ({error}). Save it with export_model=False.") from error
+    try:
+        arguments = {name: _encode(value) for name, value in vars(program.arguments).items()}
+    except TypeError:
+        arguments = None
+    path.parent.mkdir(parents=True, exist_ok=True)
+    metadata = {"training": executor._training, "arguments": arguments, "keep_rng": keep_rng}
+    saved.save(path, program.engine, _KIND, metadata, blobs)
+
+
+def load(filename: str | os.PathLike[str], edit_opts_fn: Callable[[Options], None] | None = None) -> "PoplarExecutor":
+    """Restore a model that was saved with `export_model=True`, where it stood. `edit_opts_fn` may change its options.
+
+    This unpickles the module, which can run any code. Load only files that you trust.
+    """
+    try:
+        file = saved.load(filename, _KIND)
+    except AbeleError as error:
+        raise from_engine(error) from None
+    require(
+        "executor" in file.blobs,
+        f"{filename} was created with 'export_model=False', so it holds no module. Wrap the module with "
+        "poptorch.inferenceModel or poptorch.trainingModel, and call loadExecutable on that.",
+    )
+    executor, arguments = pickle.loads(file.blobs["executor"])
+    options = executor._options
+    options._unfreeze()
+    options.deleteIfExists("ipu_version")
+    if options.connection_type == ConnectionType.Never:
+        options.connectionType(ConnectionType.Always)
+    if edit_opts_fn:
+        edit_opts_fn(options)
+    options._freeze()
+    executor._compile(arguments, file.engine)
+    if not executor._training:
+        executor.copyWeightsToDevice()
+    if not file.metadata["keep_rng"]:
+        executor.rng_state = [executor._compiled().engine.config.seed]
+    return executor
+
+
+def load_into(executor: "PoplarExecutor", filename: str | os.PathLike[str]) -> None:
+    """Compile the executor's own module for the saved arguments. Nothing in the file is unpickled."""
+    file, options = saved.load(filename, _KIND), executor.options
+    if file.metadata["training"] != executor._training:
+        wrapper = "trainingModel" if file.metadata["training"] else "inferenceModel"
+        raise Error(f"Invalid file {filename}: it was saved from a poptorch.{wrapper}, and needs one to load it.")
+    loops = {
+        "deviceIterations": (file.config.iterations, options.device_iterations),
+        "gradientAccumulation": (file.config.accumulation, options.Training.gradient_accumulation),
+        "replicationFactor": (file.config.replicas, options.replication_factor),
+    }
+    for name, (then, now) in loops.items():
+        if then != now:
+            raise Error(f"Invalid file {filename}: it was compiled with {name}({then}), and this model has {now}.")
+    executor.destroy()
+    if (arguments := file.metadata["arguments"]) is None:
+        logger.warning("The arguments of %s have types of their own, so compiling waits for the first call.", filename)
+    else:
+        executor._compile(Arguments(**{name: _decode(value) for name, value in arguments.items()}))
+
+
+def _encode(value: Any) -> Any:
+    """Arguments as JSON, in which tensors are shapes and dtypes. Raises `TypeError` for types of the user's own."""
+    if isinstance(value, torch.Tensor):
+        return {"tensor": [list(value.shape), str(value.dtype).removeprefix("torch.")]}
+    if type(value) in (tuple, list):
+        return {type(value).__name__: list(map(_encode, value))}
+    if type(value) is dict:
+        return {"dict": [[_encode(key), _encode(item)] for key, item in value.items()]}
+    if value is None or type(value) in (bool, int, float, str):
+        return {"value": json.dumps(value)}
+    raise TypeError(type(value))
+
+
+def _decode(data: dict[str, Any]) -> Any:
+    match data:
+        case {"tensor": [shape, name]} if isinstance(dtype := vars(torch).get(name), torch.dtype):
+            return torch.empty(shape, dtype=dtype, device="meta")
+        case {"tuple": items}:
+            return tuple(map(_decode, items))
+        case {"list": items}:
+            return list(map(_decode, items))
+        case {"dict": pairs}:
+            return {_decode(key): _decode(item) for key, item in pairs}
+        case {"value": text}:
+            return json.loads(text)
+    raise Error(f"The file describes an argument in a way that this version cannot read: {data}.")

@@ -1,0 +1,21 @@
+"""Private names of the SDK that libraries import."""
+
+from abele.frontends.poptorch.context import isRunningOnIpu
+from abele.frontends.poptorch.errors import createPoptorchError
+from abele.frontends.poptorch.legacy import (
+    isDispatchTracing,
+    isWrapped,
+    rewrapModelIfNecessary,
+    unwrapIfWrapped,
+    unwrapModelIfNecessary,
+)
+
+__all__ = [
+    "createPoptorchError",
+    "isDispatchTracing",
+    "isRunningOnIpu",
+    "isWrapped",
+    "rewrapModelIfNecessary",
+    "unwrapIfWrapped",
+    "unwrapModelIfNecessary",
+]
