@@ -27,7 +27,6 @@ _HONOURED = [
     honoured("enableFloatingPointChecks", False, "A NaN or an infinity stops the run."),
     honoured("enableStochasticRounding", False, "Applies to updates of float16 weights; other ops round to nearest."),
     honoured("enableLoadAndOffloadRNGState", False, "Allows `getRNGState` and `setRNGState`."),
-    honoured("enableSupportedDataTypeCasting", True, "int64 and uint64 inputs are 32-bit types to the host."),
     honoured("groupNormStridedChannelGrouping", False, "Group normalisation takes every n-th channel as a group."),
     honoured("syntheticDataMode", enums.SyntheticDataMode.Off, "Inputs are generated, and no anchor is written."),
     honoured("disableGradAccumulationTensorStreams", False, "Saved models leave out gradient accumulators."),
@@ -72,6 +71,7 @@ _INERT_WITH_NOTE = [
     inert("engineOptions", {}, "A name without a family, such as `debug.` or `opt.`, is an error."),
     inert("instrumentWithHardwareCycleCounter", False, "There are no IPU cycles to count: `getCycleCount` refuses."),
     inert("customCodelets", [], "Poplar codelets are never compiled. Register the op with Abele instead."),
+    inert("enableSupportedDataTypeCasting", True, "64-bit integers are computed as they are."),
     inert("strictOpVersions", True, "Every version of an op has its own meaning."),
     inert("updatableNamedBuffers", [], "`writeWeights` and `weightsFromHost` can update any buffer."),
 ]

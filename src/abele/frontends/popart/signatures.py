@@ -1,0 +1,166 @@
+"""The builder's methods for ops, described as data: each parameter, and the attribute that it becomes."""
+
+import inspect
+import numbers
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+
+from abele.frontends.popart.diagnostics import debug_name
+from abele.frontends.popart.draft import Draft
+from abele.frontends.popart.errors import popart_exception, translated
+from abele.frontends.popart.tensor_info import ONNX_TYPES, data_type
+
+REQUIRED: Any = inspect.Parameter.empty
+Converter = Callable[[Any], Any]
+integer = operator.index
+
+
+def real(value: Any) -> float:
+    if not isinstance(value, numbers.Real | np.ndarray):
+        raise TypeError
+    return float(value)
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError
+    return value
+
+
+def list_of(convert: Converter) -> Converter:
+    def converted(values: Any) -> list[Any]:
+        if isinstance(values, str):
+            raise TypeError
+        return [convert(value) for value in values]
+
+    return converted
+
+
+integers, reals, texts = list_of(integer), list_of(real), list_of(text)
+
+
+def type_code(value: Any) -> int:
+    return ONNX_TYPES[data_type(value)]
+
+
+def subgraph(builder: Any) -> onnx.GraphProto:
+    if not isinstance(getattr(builder, "_draft", None), Draft):
+        raise TypeError
+    return builder._draft.graph
+
+
+class Parameter(NamedTuple):
+    name: str
+    convert: Converter
+    default: Any = REQUIRED
+    #: The name of the attribute, if it is not the parameter's.
+    attribute: str = ""
+
+
+ARGS = Parameter("args", texts)
+NUM_OUTPUTS = Parameter("num_outputs", integer)
+DEBUG = Parameter("debugContext", debug_name, "")
+
+
+class Call(NamedTuple):
+    """A node that is about to be added."""
+
+    draft: Draft
+    inputs: list[Any]
+    outputs: int
+    attributes: dict[str, Any]
+    name: str
+
+
+class Op(NamedTuple):
+    type: str
+    parameters: Sequence[Parameter]
+    inputs: tuple[int, float]
+    #: How many outputs there are; with a `num_outputs` parameter, how many there may be.
+    outputs: float = 1
+    #: Checks a call, and may change it or give another in its place.
+    prepare: Callable[[Call], Call | None] | None = None
+
+
+class Opset:
+    """The ops of one version of one domain, bound to a graph."""
+
+    domain: str
+    version: int
+
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
+
+
+def add_methods(opset: type[Opset], ops: Iterable[tuple[str, Op]]) -> None:
+    for name, op in ops:
+        setattr(opset, name, _method(name, op))
+
+
+def _method(name: str, op: Op) -> Callable[..., Any]:
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    # `lambda` is a keyword, which a signature cannot show but a call can still pass.
+    shown = [inspect.Parameter(p.name.replace("lambda", "lambda_"), kind, default=p.default) for p in op.parameters]
+    signature = inspect.Signature([inspect.Parameter("self", kind), *shown])
+
+    @translated
+    def method(self: Opset, *args: Any, **kwargs: Any) -> Any:
+        try:
+            values = _bind(op.parameters, args, kwargs)
+        except (TypeError, ValueError) as error:
+            raise TypeError(
+                f"{name}(): incompatible function arguments. The following argument types are supported:\n"
+                f"    {name}{inspect.Signature(shown)}\n{error}"
+            ) from None
+        counted = "num_outputs" in values
+        outputs = values.pop("num_outputs", op.outputs)
+        call = Call(self._draft, values.pop("args", []), outputs, values, values.pop("debugContext"))
+        _check_counts(op, call)
+        call = op.prepare and op.prepare(call) or call
+        self._draft.use_opset(self.domain, self.version)
+        results = self._draft.add_node(op.type, self.domain, call.inputs, call.outputs, call.attributes, call.name)
+        return results if counted or op.outputs > 1 else next(iter(results), None)
+
+    method.__name__, method.__doc__ = name, f"Add a {op.type} node, and return the name of each output."
+    method.__signature__ = signature  # type: ignore[attr-defined]
+    return method
+
+
+def _bind(parameters: Sequence[Parameter], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The converted arguments by attribute name, without the optional ones that are unset or empty."""
+    if len(args) > len(parameters):
+        raise TypeError(f"It takes {len(parameters)} arguments, and got {len(args)}.")
+    values = {}
+    for index, (name, convert, default, attribute) in enumerate(parameters):
+        value = args[index] if index < len(args) else kwargs.pop(name, default)
+        if value is REQUIRED:
+            raise TypeError(f"'{name}' is missing.")
+        if value is None and default is None:
+            continue
+        try:
+            value = convert(value)
+        except (TypeError, ValueError):
+            raise TypeError(f"'{name}' cannot be {value!r}.") from None
+        if default is REQUIRED or not isinstance(value, list) or value:
+            values[attribute or name] = value
+    if kwargs:
+        raise TypeError(f"'{min(kwargs)}' is not a parameter, or was given twice.")
+    return values
+
+
+def _check_counts(op: Op, call: Call) -> None:
+    fewest, most = op.inputs
+    if not fewest <= len(call.inputs) <= most:
+        raise popart_exception(
+            f"{op.type} has invalid number of inputs {len(call.inputs)}. Must be between {fewest}..{most}"
+        )
+    if not 0 <= call.outputs <= op.outputs:
+        raise popart_exception(
+            f"{op.type} has an invalid number of outputs {call.outputs}. Must be between 0..{op.outputs}"
+        )
+    if "" in call.inputs[:fewest] and op.type not in ("Loop", "Resize", "Scan"):
+        raise popart_exception(f"Unknown tensor '': input {call.inputs.index('')} of {op.type} is not optional.")
