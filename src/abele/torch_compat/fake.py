@@ -20,10 +20,10 @@ _READS_MEMORY = (
     "data pointer",
     "meta tensor",
     "data is not allocated",
-    "no fake impl",
-    "Meta kernel",
-    "'Meta' backend",
+    "FakeTensor.__format__",
+    "HigherOrderOperator",
 )
+_NO_SHAPE_RULE = ("no fake impl", "Meta kernel", "'Meta' backend")
 
 
 def is_fake(value: Any) -> bool:
@@ -32,7 +32,13 @@ def is_fake(value: Any) -> bool:
 
 def reads_memory(error: BaseException) -> bool:
     """Whether `error` came from code that went for a fake tensor's values."""
-    return isinstance(error, NEEDS_VALUES) or any(phrase in str(error) for phrase in _READS_MEMORY)
+    return isinstance(error, NEEDS_VALUES) or any(phrase in str(error) for phrase in _READS_MEMORY + _NO_SHAPE_RULE)
+
+
+def lacks_shape_rule(error: BaseException) -> bool:
+    """Whether `error` says that an op cannot work out its results' shapes without being run."""
+    unsupported = isinstance(error, fake_tensor.UnsupportedOperatorException)
+    return unsupported or any(phrase in str(error) for phrase in _NO_SHAPE_RULE)
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -45,7 +51,9 @@ def fake_tensors() -> Iterator[None]:
     log = logging.getLogger(fake_tensor.__name__)
     was_disabled, log.disabled = log.disabled, True
     try:
-        with fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=True):
+        mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=True)
+        mode._allow_unsafe_data_ptr_access = False  # Code that is handed a null pointer would crash.
+        with mode:
             yield
     finally:
         log.disabled = was_disabled

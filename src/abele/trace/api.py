@@ -1,6 +1,5 @@
 """The ways into and out of a trace."""
 
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -11,14 +10,14 @@ from torch import fx
 from abele.errors import Untraceable
 from abele.ir import RANDOM_KEY, Routine, TensorSpec, constant
 from abele.torch_compat.fake import fake_tensors, reads_memory
+from abele.torch_compat.kernel_choice import generic_kernels
 from abele.torch_compat.modes import active_modes, no_modes
 from abele.trace.frame import Frame
 from abele.trace.lines import user_line
+from abele.trace.random import GENERATOR_LOCK
 from abele.trace.recorder import Recorder
 
 Tensors = dict[str, torch.Tensor]
-#: A trace borrows torch's generator and kernel switches, which belong to the whole process.
-_ONE_AT_A_TIME = threading.RLock()
 
 
 def current_recorder() -> Recorder | None:
@@ -43,17 +42,10 @@ def constant_value(tensor: torch.Tensor) -> torch.Tensor | None:
 @contextmanager
 def _portable_ops() -> Iterator[None]:
     """Keep torch from choosing ops that belong to one kernel library, and fix the sites of random ops."""
-    backends = torch.backends
-    before = backends.mkldnn.enabled, backends.cudnn.enabled, backends.mha.get_fastpath_enabled()
-    with _ONE_AT_A_TIME, torch.random.fork_rng(devices=[]), torch.autograd.set_multithreading_enabled(False):
+    with GENERATOR_LOCK, generic_kernels(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        backends.mkldnn.enabled = backends.cudnn.enabled = False  # type: ignore[assignment]
-        backends.mha.set_fastpath_enabled(False)
-        try:
+        with torch.autograd.set_multithreading_enabled(False):
             yield
-        finally:
-            backends.mkldnn.enabled, backends.cudnn.enabled = before[:2]
-            backends.mha.set_fastpath_enabled(before[2])
 
 
 def trace(

@@ -30,7 +30,8 @@ class Frame:
         self.twins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self.storages: dict[int, Storage] = {}
         self._outer_storages: set[int] = set()
-        self._tensors: dict[int, tuple[torch.Tensor, Layout, int, fx.Node]] = {}
+        self._tensors: dict[int, tuple[torch.Tensor, Storage, Layout, int, fx.Node]] = {}
+        self._read_storages: dict[str, Storage] = {}
         self._last_read: fx.Node | None = None
 
     def emit(self, target: Any, spec: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
@@ -47,6 +48,7 @@ class Frame:
         node.meta["spec"] = TensorSpec.of(tensor)
         self.reads[slot] = tensor
         self.bind(tensor, node)
+        self._read_storages[slot] = self.storages[storage_id(tensor)]
         return node
 
     def bind(self, result: Any, node: fx.Node) -> None:
@@ -58,16 +60,16 @@ class Frame:
         elif isinstance(result, torch.Tensor):
             layout, key = Layout.of(result), storage_id(result)
             if key not in self.storages:
-                self.storages[key] = Storage(result, node, layout)
+                self.storages[key] = Storage(result.untyped_storage(), result.device, node, layout)
             self.storages[key].views.setdefault(layout, node)
-            self._tensors[id(result)] = (result, layout, self.storages[key].version, node)
+            self._tensors[id(result)] = (result, self.storages[key], layout, self.storages[key].version, node)
 
     def node(self, tensor: torch.Tensor) -> fx.Node:
         """The node that holds the present value of the fake `tensor`."""
         key, layout = storage_id(tensor), Layout.of(tensor)
         storage, seen = self.storages.get(key), self._tensors.get(id(tensor))
-        if storage and seen and seen[1:3] == (layout, storage.version):
-            return seen[3]
+        if storage and seen and seen[1:4] == (storage, layout, storage.version):
+            return seen[4]
         if storage is None or (key in self._outer_storages and not seen):
             return self._capture(tensor, storage)
         return storage.read(layout, self.emit)
@@ -93,10 +95,14 @@ class Frame:
         """Close the graph. A slot whose tensor was changed in place is written too."""
         changed = {}
         for (slot, tensor), node in zip(self.reads.items(), self.graph.find_nodes(op="placeholder"), strict=True):
+            if storage_id(tensor) not in self.storages:
+                raise Untraceable(f"it gives {slot} the memory of a tensor from outside")
             storage = self.storages[storage_id(tensor)]
-            if storage.version:
+            if storage.version or storage is not self._read_storages[slot]:  # The latter after `tensor.data = ...`.
+                if self.nested and storage is not self._read_storages[slot]:
+                    raise Untraceable("a loop or branch assigns to the `data` of an outer tensor")
                 if TensorSpec.of(tensor) != node.meta["spec"]:
-                    raise Untraceable(f"it changes the shape of {slot} in place")
+                    raise Untraceable(f"it changes the shape or the dtype of {slot} in place")
                 changed[slot] = storage.read(Layout.of(tensor), self.emit)
         writes = writes | {slot: node for slot, node in changed.items() if slot not in writes}
         self.graph.output(tuple(writes.values()))

@@ -55,10 +55,11 @@ class Layout(NamedTuple):
         return order if step == size and self.offset == 0 else None
 
 
-@dataclass
+@dataclass(eq=False)
 class Storage:
     #: Keeps the memory alive, and with it the identity that this record is filed under.
-    owner: torch.Tensor
+    memory: torch.UntypedStorage
+    device: torch.device
     contents: fx.Node
     layout: Layout
     #: Why a trace cannot follow a write to this memory, if it cannot.
@@ -68,7 +69,7 @@ class Storage:
 
     def __post_init__(self) -> None:
         self.views[self.layout] = self.contents
-        self.size = self.owner.untyped_storage().nbytes() // self.owner.element_size()
+        self.size = self.memory.nbytes() // self.layout.spec.dtype.itemsize
 
     def read(self, layout: Layout, emit: Emit) -> fx.Node:
         if layout not in self.views:
@@ -83,9 +84,6 @@ class Storage:
                     node = emit(aten.permute.default, spec, node, [order.index(axis) for axis in sorted(order)])
             self.views[layout] = node
         return self.views[layout]
-
-    def read_tensor(self, tensor: torch.Tensor, emit: Emit) -> fx.Node:
-        return self.read(Layout.of(tensor), emit)
 
     def write(self, tensor: torch.Tensor, value: fx.Node, emit: Emit) -> None:
         if self.read_only:
@@ -112,7 +110,7 @@ class Storage:
         spec = TensorSpec((self.size,), have.spec.dtype)
         order = have.dense_order(self.size)
         if order is None:
-            options: dict[str, Any] = {"dtype": spec.dtype, "device": self.owner.device}
+            options: dict[str, Any] = {"dtype": spec.dtype, "device": self.device}
             zeros = emit(aten.full.default, spec, [self.size], 0, **options)
             return emit(strided_write, spec, zeros, node, list(have.strides), have.offset)
         if order != sorted(order):

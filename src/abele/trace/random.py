@@ -4,6 +4,7 @@ The key is `[seed, count]`, where `count` goes up once a micro-batch. A *site* t
 """
 
 import math
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from abele.ir import TensorSpec, primitive
 from abele.torch_compat.modes import active_modes
 
 _MASK = 2**64 - 1
+#: Held while we borrow torch's generator, which belongs to the whole process.
+GENERATOR_LOCK = threading.RLock()
 
 
 def mix(key: torch.Tensor, site: int) -> int:
@@ -48,12 +51,13 @@ def seeded(key: torch.Tensor, site: int, op: Any, /, *args: Any, **kwargs: Any) 
     """Call one of torch's random ops with its generator seeded from the key, and leave the generator as it was."""
     on_gpu = key.device.type == "cuda"
     generator = torch.cuda.default_generators[key.device.index] if on_gpu else torch.default_generator
-    state = generator.get_state()
-    generator.manual_seed(mix(key, site))
-    try:
-        return op(*args, **kwargs)
-    finally:
-        generator.set_state(state)
+    with GENERATOR_LOCK:
+        state = generator.get_state()
+        generator.manual_seed(mix(key, site))
+        try:
+            return op(*args, **kwargs)
+        finally:
+            generator.set_state(state)
 
 
 def random_key() -> torch.Tensor:

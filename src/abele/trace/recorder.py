@@ -8,7 +8,7 @@ from torch import fx
 
 from abele.errors import Untraceable
 from abele.ir import RANDOM_KEY, Primitive, TensorSpec, constant, primitive
-from abele.torch_compat.fake import is_fake, reads_memory, storage_id
+from abele.torch_compat.fake import is_fake, lacks_shape_rule, reads_memory, storage_id
 from abele.torch_compat.modes import DispatchMode, no_modes
 from abele.torch_compat.schemas import (
     OpOverload,
@@ -17,8 +17,10 @@ from abele.torch_compat.schemas import (
     pure_form,
     written_arguments,
 )
+from abele.trace.expected import expected_answer
 from abele.trace.frame import Frame, spec_tree
 from abele.trace.lines import user_line
+from abele.trace.memory import Layout
 from abele.trace.random import seeded
 from abele.trace.rewrites import FILLS, REWRITES
 
@@ -26,6 +28,7 @@ aten = torch.ops.aten
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default)
 #: These only give memory another layout, and `Frame.node` reads any layout when it is first used.
 _LAYOUTS = (aten.as_strided.default, aten.set_.source_Tensor)
+_READS_ONE_VALUE = (aten._local_scalar_dense.default, aten.is_nonzero.default)
 
 
 @primitive()
@@ -107,7 +110,9 @@ class Recorder(DispatchMode):
         except Exception as error:
             if not reads_memory(error):
                 raise
-            return self._evaluate(op, args, kwargs)
+            return self._evaluate(op, args, kwargs, lacks_shape_rule(error))
+        if any(tensor.layout != torch.strided for tensor in _tensors(result)):
+            raise Untraceable("it uses a sparse tensor")
         if _tensors(result) or (result is None and _tensors((args, kwargs))):
             self.frame.bind(result, self._node(op, args, kwargs, result))
         return result
@@ -119,8 +124,7 @@ class Recorder(DispatchMode):
             return emit(aten.full.default, spec, list(spec.shape), value, dtype=spec.dtype, device=result.device)
         if op in _RESHAPES:
             return emit(aten.reshape.default, spec, self.node(args[0]), list(spec.shape))
-        # A nested routine may be differentiated later, so there a detach is more than another name.
-        if op is aten.alias.default or (op is aten.detach.default and not self.frame.nested):
+        if op in (aten.alias.default, aten.detach.default):
             return self.node(args[0])
         return self._emit_call(op, _is_random(op, args, kwargs), spec, args, kwargs)
 
@@ -139,7 +143,7 @@ class Recorder(DispatchMode):
                 raise Untraceable("it grows a tensor in place")
             self.frame.write(result, self._node(aten.zeros.default, (), {}, result))
         elif self.frame.nested:
-            self.frame.bind(result, self.frame.storages[storage_id(result)].read_tensor(result, self.frame.emit))
+            self.frame.bind(result, self.frame.storages[storage_id(result)].read(Layout.of(result), self.frame.emit))
         return result
 
     def _mutate(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
@@ -165,12 +169,19 @@ class Recorder(DispatchMode):
             self.frame.bind(result, self.frame.emit(operator.getitem, specs[0], call, 0))
         return result
 
-    def _evaluate(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    def _evaluate(self, op: OpOverload, args: Any, kwargs: Any, foreign: bool) -> Any:
         """Run an op that needs values now, which is sound only if they can never change."""
         values = _map_tensors(self.value, (args, kwargs))
         if len(_tensors(values)) != len(_tensors((args, kwargs))) or _is_random(op, args, kwargs):
-            reads = op in (aten._local_scalar_dense.default, aten.equal.default, aten.is_nonzero.default)
-            raise Untraceable("it reads a tensor's value" if reads else f"the shape of {op} depends on values")
+            if op in _READS_ONE_VALUE:
+                with self:
+                    if (answer := expected_answer(args[0])) is not None:
+                        return answer
+            if op in (*_READS_ONE_VALUE, aten.equal.default, aten.allclose.default):
+                raise Untraceable("it reads a tensor's value")
+            if foreign:
+                raise Untraceable(f"{op} does not state the shapes of its results (see torch.library.register_fake)")
+            raise Untraceable(f"the shape of {op} depends on values")
         with no_modes():
             result = op(*values[0], **values[1])
         return _map_tensors(self.as_constant, result)

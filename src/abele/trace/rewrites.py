@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from abele.ir import TensorSpec, primitive
 from abele.trace.random import uniform
 
 if TYPE_CHECKING:
@@ -61,6 +62,47 @@ def _batch_norm(recorder: "Recorder", x: Any, weight: Any, bias: Any, mean: Any,
 def _unsafe_split(recorder: "Recorder", x: torch.Tensor, size: int, dim: int = 0) -> Any:
     """The caller has promised that it does not rely on the pieces sharing memory with `x`."""
     return [recorder.fresh(piece) for piece in x.split(size, dim)]
+
+
+@rewrites(aten.index.Tensor)
+def _index(recorder: "Recorder", x: torch.Tensor, indices: list[Any]) -> Any:
+    """A mask that is a constant selects a fixed number of elements."""
+    for position, mask in enumerate(indices):
+        if mask is not None and mask.dtype == torch.bool and mask.dim() and recorder.value(mask) is not None:
+            if x.shape[position : position + mask.dim()] != mask.shape:
+                raise IndexError(f"A mask of shape {list(mask.shape)} does not fit a tensor of shape {list(x.shape)}.")
+            return aten.index.Tensor(x, [*indices[:position], *mask.nonzero().unbind(1), *indices[position + 1 :]])
+        if mask is not None and mask.dtype == torch.bool:
+            break
+    return NotImplemented
+
+
+def _ctc_specs(log_probs: torch.Tensor, targets: torch.Tensor, *_: Any) -> list[TensorSpec]:
+    time, batch, _classes = log_probs.shape
+    shapes = (batch,), (batch, time, 2 * targets.shape[-1] + 1)
+    return [TensorSpec(shape, log_probs.dtype) for shape in shapes]
+
+
+@primitive(_ctc_specs)
+def padded_ctc_loss(log_probs: torch.Tensor, targets: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
+    """The table that the gradient needs is as wide as the longest target, so it is padded to the widest it can be."""
+    wide = log_probs.to(torch.promote_types(log_probs.dtype, torch.float32))
+    losses, table = aten._ctc_loss(wide, targets, *rest)
+    table = torch.nn.functional.pad(table, (0, 2 * targets.shape[-1] + 1 - table.shape[2]), value=-torch.inf)
+    return [losses.to(log_probs.dtype), table.to(log_probs.dtype)]
+
+
+@rewrites(aten._ctc_loss.default, aten._ctc_loss.Tensor)
+def _ctc_loss(recorder: "Recorder", *args: Any) -> Any:
+    return tuple(padded_ctc_loss(*args))
+
+
+@rewrites(aten.multilabel_margin_loss_forward.default)
+def _multilabel_margin_loss(recorder: "Recorder", x: torch.Tensor, target: torch.Tensor, reduction: int) -> Any:
+    """For one unreduced sample, torch's shape rule disagrees with its kernel."""
+    if x.dim() == 2 or reduction:
+        return NotImplemented
+    return aten.multilabel_margin_loss_forward.default(x, target, 2)
 
 
 def _draw(recorder: "Recorder", shape: Any) -> torch.Tensor:
