@@ -40,6 +40,8 @@ class Run:
     #: Values that are constant, or that are state, by `id`. Holding them keeps the ids unique.
     constants: dict[int, Value] = field(default_factory=dict)
     variables: dict[int, tuple[str, torch.Tensor]] = field(default_factory=dict)
+    #: The call that made each tensor, by `id`, with the tensor.
+    origins: dict[int, tuple["Call", torch.Tensor]] = field(default_factory=dict)
     #: The new value of each variable that was rewritten.
     state: dict[str, torch.Tensor] = field(default_factory=dict)
 
@@ -98,7 +100,10 @@ class Run:
             call = Call(self, node, inputs, scope)
             known = all(value is None or id(value) in self.constants for value in inputs)
             if not (known and node.rule.pure and not node.subgraphs):
-                return call.apply(node.rule)
+                results = call.apply(node.rule)
+                if len(results) == 1 and all(results[0] is not value for value in inputs) and is_tracing():
+                    self.origins[id(results[0])] = call, results[0]
+                return results
             with untraced():
                 return [self.constant(result) for result in call.apply(node.rule)]
         if custom := ops.find_op(node.domain, node.op, node.opset):
@@ -130,6 +135,11 @@ class Call:
 
     def wants(self, output: int) -> bool:
         return output < self.outputs and bool(self.node.outputs[output])
+
+    def origin(self, value: torch.Tensor, op: str) -> "Call | None":
+        """The call that computed a tensor, if it was one of this ONNX op."""
+        call, _ = self.run.origins.get(id(value), (None, None))
+        return call if call and (call.node.domain, call.node.op) == (ONNX, op) and call.node.opset >= 7 else None
 
     def peek(self, value: torch.Tensor) -> torch.Tensor | None:
         """The tensor's values, if they are known while compiling."""
@@ -174,6 +184,10 @@ class Call:
         if len(arguments) != len(graph.inputs):
             raise AbeleError(f"Its subgraph '{graph.name}' takes {len(graph.inputs)} inputs, not {len(arguments)}.")
         return run.graph(graph, arguments, self.scope)
+
+    def by_definition(self) -> tuple[Value, ...]:
+        """The node's results, from ONNX's definition of its op in terms of others."""
+        return tuple(self.run.graph(_standard_body(self.node, self.inputs), self.inputs, {}))
 
     def update(self, index: int, value: torch.Tensor) -> bool:
         """Give the variable behind an input a new value. False if the input is no variable."""
@@ -233,6 +247,9 @@ def _standard_body(node: Node, inputs: list[Value]) -> Graph:
     if not function.node:
         raise AbeleError("ONNX does not define the op for these attributes and inputs.")
     defaults = [spec.default_value for spec in schema.attributes.values() if spec.default_value.name]
-    graph = Parser().function(function, {ONNX: version}, [*defaults, *proto.attribute])
-    graph.outputs = tuple(name for name, outer in zip(graph.outputs, node.outputs, strict=False))
-    return graph
+    # A body leaves out the outputs that the node does not ask for.
+    defined = {name for inner in function.node for name in inner.output}
+    outputs = [name if name in defined else function.input[0] for name in function.output[: len(node.outputs)]]
+    function.output[:] = outputs
+    with untraced():
+        return Parser().function(function, {ONNX: version}, [*defaults, *proto.attribute])

@@ -42,6 +42,8 @@ class Node:
     #: What the node stands for, if it calls a function of the model.
     function: "Graph | None" = None
     subgraphs: tuple["Graph", ...] = ()
+    #: How many nodes use its results.
+    readers: int = 0
 
     @property
     def identifier(self) -> str:
@@ -259,6 +261,8 @@ def _in_order(nodes: list[Node], producers: Mapping[str, int | None]) -> list[No
     for index, earlier in enumerate(sources):
         for source in earlier:
             users[source].append(index)
+    for node, later in zip(nodes, users, strict=True):
+        node.readers = len(later)
     ready, order = [index for index, earlier in enumerate(sources) if not earlier], []
     while ready:
         order.append(heapq.heappop(ready))

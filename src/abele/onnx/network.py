@@ -10,6 +10,7 @@ import torch
 from abele.errors import AbeleError
 from abele.ir import TensorSpec
 from abele.onnx.evaluate import Run, Settings
+from abele.onnx.exports import exported_constants
 from abele.onnx.files import checked_shape, torch_dtype
 from abele.onnx.graph import Node, Parser, is_built_in, opsets_of, resolve
 from abele.onnx.registry import ONNX, RULES, Unknown, canonical, has_body
@@ -49,7 +50,8 @@ class Network:
         self.inputs = {
             value.name: _declared(value) for value in model.graph.input if value.name not in self.initializers
         }
-        self.weights = {name: value for name, value in self.initializers.items() if name not in graph.static}
+        constants = graph.static | (exported_constants(model, self.opsets) - graph.updated)
+        self.weights = {name: value for name, value in self.initializers.items() if name not in constants}
         self.updated = graph.updated.intersection(self.weights)
         self.names = {*self.inputs, *self.initializers, *(name for node in self.nodes for name in node.outputs if name)}
 

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from abele.errors import AbeleError
+from abele.onnx import fusions
 from abele.onnx.checks import one_of, spaced, type_name
 from abele.onnx.evaluate import Call
 from abele.onnx.files import torch_dtype
 from abele.onnx.registry import GRAPHCORE, ONNX, Verbatim, graphcore, lowers
 from abele.onnx.unsigned import signed
+from abele.ops.bodies import local
 
 
 def _unary(op: str, function: Callable[[Tensor], Tensor], domain: str = ONNX) -> None:
@@ -122,6 +124,15 @@ _binary("Fmod", torch.fmod, GRAPHCORE)
 _binary("Remainder", torch.remainder, GRAPHCORE)
 
 
+@lowers("Add", since=7)
+def add(a: Tensor, b: Tensor, *, call: Call) -> Tensor:
+    check_broadcast(call, a, b)
+    for product, bias in (a, b), (b, a):
+        if (fused := fusions.linear(call, product, bias)) is not None:
+            return fused
+    return operator.add(*same_type(call, a, b))
+
+
 @lowers("Pow", since=7)
 def power(a: Tensor, b: Tensor, *, call: Call) -> Tensor:
     check_broadcast(call, a, b)
@@ -177,7 +188,7 @@ def _extreme(op: str, function: Callable[[Tensor, Tensor], Tensor]) -> None:
     @lowers(op)
     def rule(*tensors: Tensor, call: Call) -> Tensor:
         result = _fold(call, function, tensors)
-        return EveryTie.apply(result.detach(), *tensors) if call.legacy and result.requires_grad else result
+        return EveryTie.apply(result.detach(), *local(tensors)) if call.legacy and result.requires_grad else result
 
 
 _extreme("Max", torch.maximum)

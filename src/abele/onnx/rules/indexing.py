@@ -13,8 +13,9 @@ from abele.onnx.checks import axes_of, axis_of, one_of, scalar, spaced
 from abele.onnx.evaluate import Call
 from abele.onnx.files import checked_shape
 from abele.onnx.registry import graphcore, lowers
+from abele.ops.bodies import local
 
-_SCATTER_REDUCTIONS = {"add": "sum", "sum": "sum", "mul": "prod", "max": "amax", "min": "amin"}
+_SCATTER_REDUCTIONS = {"add": "sum", "sum": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
 
 
 def _from_front(indices: Tensor, size: int) -> Tensor:
@@ -146,7 +147,9 @@ def scatter_reduce(
         return base.scatter_add(axis, indices, source)
     if reduction == "mul":
         return base.scatter_reduce(axis, indices, source, "prod")
-    return _ScatteredExtreme.apply(base, source, indices, axis, _SCATTER_REDUCTIONS[reduction], initial is not None)
+    return _ScatteredExtreme.apply(
+        *local([base, source]), indices, axis, _SCATTER_REDUCTIONS[reduction], initial is not None
+    )
 
 
 class _ScatteredExtreme(torch.autograd.Function):

@@ -1,9 +1,13 @@
 """Matrix products."""
 
+from typing import Any
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from abele.errors import AbeleError
+from abele.onnx import fusions
 from abele.onnx.checks import spaced
 from abele.onnx.evaluate import Call
 from abele.onnx.registry import Verbatim, lowers
@@ -57,7 +61,8 @@ def matmul(
         _check_serialization(a, b, serialize_matmul_mode, serialize_matmul_factor)
     a, b = same_type(call, a, b)
     if not output_type:
-        return torch.matmul(a, b)
+        fused = fusions.attention(call, a, b)
+        return torch.matmul(a, b) if fused is None else fused
     return torch.matmul(a.float(), b.float()).to({"FLOAT": torch.float32, "FLOAT16": torch.float16}[output_type])
 
 
@@ -74,7 +79,7 @@ def gemm(
     transB: int = 0,
     broadcast: int = 0,
 ) -> Tensor:
-    a, b = same_type(call, a.t() if transA else a, b.t() if transB else b)
+    a, b = same_type(call, a.mT if transA else a, b.mT if transB else b)
     _check_operands(call, a, b)
     plain = a.dim() == b.dim() == 2 and a.is_floating_point()
     if c is not None and plain and c.dim() <= 2 and beta != 0:
@@ -94,3 +99,37 @@ def einsum(*operands: Tensor, equation: str) -> Tensor:
 @lowers("Det")
 def determinant(x: Tensor) -> Tensor:
     return torch.linalg.det(x.to(torch.promote_types(x.dtype, torch.float32))).to(x.dtype)
+
+
+@lowers("Attention")
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    *cache: Tensor | None,
+    call: Call,
+    is_causal: int = 0,
+    kv_num_heads: int = 0,
+    left_window_size: int = -1,
+    q_num_heads: int = 0,
+    qk_matmul_output_mode: int = 0,
+    right_window_size: int = -1,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: int = 0,
+) -> Any:
+    """The common case is one torch op, which the backends have a kernel for."""
+    unusual = cache or softcap or softmax_precision or max(left_window_size, right_window_size) >= 0
+    if unusual or call.outputs > 1 or (mask is not None and (is_causal or mask.shape[-1] != key.shape[-2])):
+        return call.by_definition()
+    packed = query.dim() == 3
+    if packed:
+        heads = (query, q_num_heads), (key, kv_num_heads), (value, kv_num_heads)
+        query, key, value = (x.unflatten(2, (count, -1)).transpose(1, 2) for x, count in heads)
+    if mask is not None:
+        mask = torch.atleast_2d(mask if mask.dtype == torch.bool else mask.to(query.dtype))
+    y = F.scaled_dot_product_attention(
+        query, key, value, mask, is_causal=bool(is_causal), scale=scale, enable_gqa=query.shape[1] != key.shape[1]
+    )
+    return y.transpose(1, 2).flatten(2) if packed else y

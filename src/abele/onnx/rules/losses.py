@@ -13,6 +13,7 @@ from abele.onnx.checks import info, one_of, spaced
 from abele.onnx.evaluate import Call
 from abele.onnx.files import torch_dtype
 from abele.onnx.registry import Verbatim, graphcore, lowers
+from abele.ops.bodies import local
 from abele.torch_compat.ctc import ctc_backward, ctc_forward
 
 _REDUCTIONS = ("Sum", "Mean", "None")
@@ -134,7 +135,7 @@ def ctc_loss(
     if targets.dim() != 2 or targets.shape[0] != log_probs.shape[1] or targets.is_floating_point():
         raise AbeleError(f"expected a 'targets' tensor of rank 2 with a row for each sample, got {info(targets)}")
     integers = targets.long(), input_lengths.long(), target_lengths.long()
-    losses, gradient = _Ctc.apply(_precise(log_probs), *integers, blank, bool(zeroInfinity))
+    losses, gradient = _Ctc.apply(*local([_precise(log_probs)]), *integers, blank, bool(zeroInfinity))
     losses = losses / target_lengths.clamp_min(1) if reduction == "Mean" else losses
     dtype = torch_dtype(outDataType) if outDataType else log_probs.dtype
     return _reduce(losses, reduction).to(dtype), gradient.to(dtype)

@@ -56,7 +56,7 @@ def dequantize(
 @lowers("DynamicQuantizeLinear")
 def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     low, high = x.min().clamp_max(0), x.max().clamp_min(0)
-    scale = torch.where(high == low, 1, high - low) / 255
+    scale = torch.where(high == low, 1, (high - low) / 255)
     zero = _saturate(-low / scale, 0, torch.uint8)
     return _saturate(x / scale, zero, torch.uint8), scale, zero
 

@@ -176,8 +176,11 @@ def _check_lengths(lengths: Tensor | None, x: Tensor) -> None:
 def _names_for(op: str, names: list[str], defaults: list[str], directions: int) -> list[str]:
     if op == "RNN" and names == ["Tanh", "Tanh"]:  # The schema's default, whatever the direction.
         names = []
-    if op == "LSTM" and len(names) == 1:  # PopART's short form sets the activation of the cell and of the output.
-        names = [defaults[0], *names * 2] * directions
+    if op == "LSTM" and len(names) in (
+        1,
+        2,
+    ):  # PopART's short forms: the gates' activation, then that of the other two.
+        names = [names[0], *(names[1:] or ["Tanh"]) * 2] * directions
     if names and len(names) != len(defaults) * directions:
         raise AbeleError(f"{op} only supports {len(defaults)} activation(s) per direction, {len(names)} were specified")
     return names or defaults * directions

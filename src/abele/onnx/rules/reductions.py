@@ -11,6 +11,7 @@ from abele.onnx.checks import axis_of, listed, scalar
 from abele.onnx.evaluate import Call
 from abele.onnx.registry import Verbatim, graphcore, lowers
 from abele.onnx.rules.arithmetic import EveryTie
+from abele.ops.bodies import local
 
 
 def _reduced_axes(x: Tensor, axes: list[int] | None) -> list[int]:
@@ -41,12 +42,12 @@ def _reduction(op: str, function: Callable[[Tensor, list[int]], Tensor]) -> None
         axes = [] if nothing else _reduced_axes(x, axes)
         result = function(x, axes) if axes else function(x.unsqueeze(0), [0]).squeeze(0)
         if call.legacy and op in ("ReduceMax", "ReduceMin") and result.requires_grad:
-            result = EveryTie.apply(result.detach(), x)
+            result = EveryTie.apply(result.detach(), *local([x]))
         return result.to(x.dtype).reshape(_shape_after(x, axes, keepdims))
 
 
 def _real(x: Tensor) -> Tensor:
-    return x if x.is_floating_point() else x.double()
+    return x.to(torch.promote_types(x.dtype, torch.float32) if x.is_floating_point() else torch.float64)
 
 
 def _extreme(x: Tensor, axes: list[int], largest: bool) -> Tensor:

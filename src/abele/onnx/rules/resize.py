@@ -23,9 +23,11 @@ _ROUNDINGS = {
 }
 
 
-def _sources(mode: str, size: int, new_size: int, scale: float, start: float, end: float) -> np.ndarray:
+def _sources(mode: str, size: int, new_size: int, scale: float, roi: Sequence[float], legacy: bool) -> np.ndarray:
     """Where in the input each element of the output lies."""
     at, exact = np.arange(new_size, dtype=np.float64), size * scale
+    # PopART puts the last corner at the size before it is rounded down.
+    last = (exact if legacy else new_size) - 1
     centred = (at + 0.5) / scale - 0.5
     modes = {
         "half_pixel": lambda: centred,
@@ -33,10 +35,8 @@ def _sources(mode: str, size: int, new_size: int, scale: float, start: float, en
         "pytorch_half_pixel": lambda: centred if new_size > 1 else 0 * at,
         "tf_half_pixel_for_nn": lambda: centred + 0.5,
         "asymmetric": lambda: at / scale,
-        "align_corners": lambda: 0 * at if exact == 1 else at * (size - 1) / (exact - 1),
-        "tf_crop_and_resize": lambda: (
-            (size - 1) * (start + (end - start) * (at / (exact - 1) if exact != 1 else 0 * at + 0.5))
-        ),
+        "align_corners": lambda: at * (size - 1) / last if last else at,
+        "tf_crop_and_resize": lambda: (size - 1) * (roi[0] + (roi[1] - roi[0]) * (at / last if last else at + 0.5)),
     }
     return modes[one_of("coordinate_transformation_mode", mode, modes)]()
 
@@ -99,7 +99,7 @@ def resize(
     for index, (axis, scale, new_size) in enumerate(zip(axes, scales, sizes, strict=True)):
         size, trailing = x.shape[axis], [1] * (x.dim() - axis - 1)
         checked_shape([*x.shape[:axis], new_size, *x.shape[axis + 1 :]])
-        sources = _sources(placement, size, new_size, scale, roi[index], roi[index + len(axes)])
+        sources = _sources(placement, size, new_size, scale, roi[index :: len(axes)], call.legacy)
         if new_size == size and np.array_equal(sources, np.arange(size)):
             continue
         if crop:

@@ -250,13 +250,17 @@ def pad(
     for index, axis in enumerate(axes):
         before[axis], after[axis] = pads[index], pads[index + len(axes)]
     checked_shape([sum(sizes) for sizes in zip(before, x.shape, after, strict=True)])
+    amounts = torch_pads(before, after)
+    added, removed = [max(amount, 0) for amount in amounts], [min(amount, 0) for amount in amounts]
     if one_of("mode", mode, ("constant", "reflect", "edge", "wrap")) == "constant":
         number = call.as_python(value) if isinstance(value, Tensor) else value or 0
         if number is not None:
-            return F.pad(x, torch_pads(before, after), value=scalar(number or 0))
-        inside = F.pad(torch.ones_like(x, dtype=torch.bool), torch_pads(before, after))
-        return torch.where(inside, F.pad(x, torch_pads(before, after)), value.detach().reshape(()))
-    x = F.pad(x, [min(amount, 0) for amount in torch_pads(before, after)])
+            x = F.pad(x, added, value=scalar(number or 0))
+        else:
+            inside = F.pad(torch.ones_like(x, dtype=torch.bool), added)
+            x = torch.where(inside, F.pad(x, added), value.detach().reshape(()))
+        return F.pad(x, removed) if any(removed) else x
+    x = F.pad(x, removed) if any(removed) else x
     for axis, size in enumerate(x.shape):
         if before[axis] > 0 or after[axis] > 0:
             positions = torch.arange(-max(before[axis], 0), size + max(after[axis], 0), device=x.device)

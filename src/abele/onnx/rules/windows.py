@@ -309,11 +309,8 @@ def max_unpool(
     window = Window.over(x.shape[2:], kernel_shape, strides, (), pads, "NOTSET")
     axes = zip(window.sizes, window.strides, window.kernel, window.before, window.after, strict=True)
     shape = [*x.shape[:2], *((n - 1) * stride + kernel - before - after for n, stride, kernel, before, after in axes)]
-    y = x.new_zeros(math.prod(checked_shape(shape))).scatter(0, indices.flatten().long(), x.flatten()).reshape(shape)
-    if not output_shape:
-        return y
-    more = [wanted - size for wanted, size in zip(checked_shape(list(output_shape)), shape, strict=True)]
-    return F.pad(y, torch_pads([0] * len(shape), more))
+    shape = checked_shape(list(output_shape or shape))
+    return x.new_zeros(math.prod(shape)).scatter(0, indices.flatten().long(), x.flatten()).reshape(shape)
 
 
 @lowers("Col2Im", static=["image_shape", "block_shape"])
