@@ -20,6 +20,7 @@ from abele.popart_enums import (
     VirtualGraphMode,
 )
 from abele.popart_options import PATTERNS
+from abele.runtime import distributed
 
 _MOST_LISTED = 10
 
@@ -45,6 +46,7 @@ def check_options(options: SessionOptions, optimizer: Optimizer | None, strategi
     mode, forward_only = options.virtualGraphMode, options.createImplicitPipeliningFwdOnlyProgram
     unsupported = "Implicit pipelining forward-only program is not supported"
     overlapped = {ExchangeStrategy.OverlapInnerLoop, ExchangeStrategy.OverlapLoops}.intersection(strategies)
+    processes = distributed.place().size if options.enableDistributedReplicatedGraphs else 1
     depths = {"any tensor": options.defaultBufferingDepth} | options.bufferingDepthMap
     _refuse(
         (
@@ -58,6 +60,12 @@ def check_options(options: SessionOptions, optimizer: Optimizer | None, strategi
         (
             options.replicatedGraphCount > 1 and not options.enableReplicatedGraphs,
             "enableReplicatedGraphs is false, but replicatedGraphCount > 1. Turn it on, or set the count to 1.",
+        ),
+        (
+            options.getGlobalReplicationFactor() != options._replicas() * processes,
+            f"Invalid globalReplicationFactor value: {options.globalReplicationFactor}. There are {processes} "
+            f"processes with {options._replicas()} replicas each. Start the program with poprun or torchrun, and let "
+            "popdist.popart.configureSessionOptions set the options.",
         ),
         (
             options.accumulationAndReplicationReductionType == ReductionType.NoReduction,

@@ -243,7 +243,7 @@ class AiGraphcoreOpset1(Opset):
     def init(
         self, shape: Any, data_type: int, init_type: int, batch_axis: Any = -1, debugContext: DebugContext | str = ""
     ) -> str:
-        """Add a tensor of zeros. `data_type` is ONNX's number for the type, and the name may stand fourth."""
+        """Add a tensor of zeros. `data_type` is a `DataType`, and the name may stand fourth."""
         if isinstance(batch_axis, DebugContext | str):
             batch_axis, debugContext = -1, debug_name(batch_axis)
         return self._init(shape, data_type, init_type, batch_axis, debugContext)

@@ -13,8 +13,7 @@ from onnx.external_data_helper import uses_external_data
 
 from abele.frontends.popart.errors import popart_exception
 from abele.onnx import external_path, read_model, to_numpy, to_tensor, trust_file
-
-atomic_write = lambda path: open(path, "wb")  # noqa
+from abele.runtime.saved import atomic_write
 
 Source = bytes | str | os.PathLike[str]
 _INTEGER_FIELDS = {TensorProto.INT32: "int32_data", TensorProto.INT64: "int64_data"}
@@ -185,8 +184,5 @@ def _write_file(location: str, tensors: list[TensorProto], values: Mapping[str, 
 
 
 def _write(path: Path, parts: Iterable[bytes]) -> None:
-    try:
-        with atomic_write(path) as file:
-            file.writelines(parts)
-    except OSError as error:
-        raise popart_exception(f"Failed to open file {path} and write it: {error.strerror}.") from error
+    with atomic_write(path) as file:
+        file.writelines(parts)

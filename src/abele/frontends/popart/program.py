@@ -19,12 +19,15 @@ from abele.ir import Grouping, Model, Result, StepConfig, Tensors, TensorSpec, W
 from abele.onnx import Network, Settings
 from abele.optim import AutoScale, OptimizerSpec, scaling
 from abele.popart_enums import GradientTensorTrackingMethod, ReductionType, ReplicatedStreamMode
-from abele.runtime import Engine
+from abele.runtime import Engine, saved
 
 _PRODUCTS = frozenset({"Conv", "Gemm", "MatMul", "MultiConv"})
-#: Ops whose gradient only rearranges or passes on that of their output, so that it cannot newly overflow.
-_REARRANGING = frozenset(
-    {"Concat", "Flatten", "Identity", "Reshape", "Reverse", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
+#: PopART's automatic loss scaling passes over the gradients of ops that only rearrange, normalise, or form the loss.
+_UNTRACKED = frozenset(
+    """
+    Concat Flatten Identity Reshape Reverse Slice Split Squeeze Transpose Unsqueeze
+    BatchNormalization GroupNormalization InstanceNormalization Ctc IdentityLoss L1 Nll Softmax
+    """.split()  # noqa: SIM905
 )
 _LOSS_SCALE_WATCHES = {
     names.FINAL_LOSS_SCALE: Watch("loss_scale"),
@@ -87,7 +90,8 @@ class Program:
         #: The spec of each tensor, as tracing finds it.
         self.specs = self.declared | {name: TensorSpec.of(value) for name, value in network.initializers.items()}
         self.trainable = [name for name in self.state if self._is_trainable(name)]
-        self.seed = secrets.randbits(32)
+        # As on an IPU, a session that is not seeded differs from the last. But processes must round weights alike.
+        self.seed = 0 if options.enableDistributedReplicatedGraphs else secrets.randbits(32)
         self.engine = self.make_engine(bool(optimizer))
         self.specs |= self.engine.outputs
         checks.check_serialized_matmuls(self.nodes, self.specs)
@@ -163,9 +167,22 @@ class Program:
 
     def make_engine(self, backward: bool) -> Engine:
         """The engine for the whole step, or without `backward` for the forward pass alone."""
+        optimizer = self.optimizer_spec(self.optimizer) if backward and self.optimizer else None
+        return Engine(self._model(backward), self._config(backward), optimizer)
+
+    def load_engine(self, path: str) -> None:
+        """Carry on from a saved executable, which must have this program's inputs, anchors and weights."""
+        file, config = saved.load(path, "popart"), self._config(bool(self.optimizer))
+        engine = file.engine(None if file.has_graph else self._model(bool(self.optimizer)), config)
+        for what, theirs in _interface(engine, file.config).items():
+            if theirs != (ours := _interface(self.engine, config)[what]):
+                raise popart_exception(f"{path} is for a session whose {what} are {theirs}, and this one's are {ours}.")
+        self.engine = engine
+
+    def _config(self, backward: bool) -> StepConfig:
         options, flow = self.options, self.flow
         watches = {name: watch for name, watch in self.watches.items() if backward or watch.kind == "weight"}
-        config = StepConfig(
+        return StepConfig(
             iterations=flow.batchesPerStep(),
             accumulation=options._accumulation(),
             replicas=options._replicas(),
@@ -179,14 +196,15 @@ class Program:
             seed=self.seed,
             cache_dir=Path(options.cachePath) if options.enableEngineCaching else None,
         )
+
+    def _model(self, backward: bool) -> Model:
         sources = [name for name in self.gradients.values() if backward and (name in self.inputs or name in self.state)]
-        model = Model(
+        return Model(
             lambda state, inputs: self._forward(state, inputs, backward),
             self.state | self.scalars,
             self.inputs,
             wants_grad=tuple(sources),
         )
-        return Engine(model, config, self.optimizer_spec(self.optimizer) if backward and self.optimizer else None)
 
     def _forward(self, state: Tensors, inputs: Tensors, backward: bool) -> Result:
         settings = Settings(bool(self.optimizer), self.total_replicas, self.options.groupNormStridedChannelGrouping)
@@ -218,7 +236,7 @@ class Program:
         """The tensors whose gradients automatic loss scaling watches."""
         settings = self.options.automaticLossScalingSettings
         products = settings.gradientTensorTrackingMethod == GradientTensorTrackingMethod.ConvAndMatmulGradients
-        nodes = [node for node in self.nodes if (node.op in _PRODUCTS if products else node.op not in _REARRANGING)]
+        nodes = [node for node in self.nodes if (node.op in _PRODUCTS if products else node.op not in _UNTRACKED)]
         chosen = settings.toTrackTensors or dict.fromkeys(name for node in nodes for name in node.reads)
         for name in set(settings.toTrackTensors or ()) - self._to_loss:
             raise popart_exception(f"[AutomaticLossScale transform] Could not find to-track tensor '{name}'.")
@@ -229,3 +247,13 @@ class Program:
                 "[AutomaticLossScale transform] No tracked gradient tensors of type fp16 were found."
             )
         return tracked
+
+
+def _interface(engine: Engine, config: StepConfig) -> dict[str, object]:
+    return {
+        "inputs": engine.inputs,
+        "anchors": engine.outputs,
+        "weights": engine.state.specs,
+        "trained weights": engine.trained,
+        "batches, accumulation and replicas": (config.iterations, config.accumulation, config.replicas),
+    }

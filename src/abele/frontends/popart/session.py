@@ -4,6 +4,7 @@ import copy
 import operator
 import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
@@ -11,7 +12,7 @@ import onnx
 import torch
 
 from abele.fates import nearest
-from abele.frontends.popart import checks, executables, model_files
+from abele.frontends.popart import checks, model_files
 from abele.frontends.popart.dataflow import DataFlow, InputShapeInfo
 from abele.frontends.popart.devices import DeviceInfo
 from abele.frontends.popart.errors import RunFailure, needs_poplar, popart_exception, popart_runtime_error, translated
@@ -24,7 +25,7 @@ from abele.frontends.popart.weights import HostWeights
 from abele.ir import RANDOM_KEY, Tensors
 from abele.onnx import onnx_dtype
 from abele.popart_enums import DeviceConnectionType, DeviceType, SyntheticDataMode
-from abele.runtime import Engine, distributed
+from abele.runtime import Engine, distributed, saved
 
 _FORWARD_ONLY = "implicitPipeliningFwdOnly"
 _WORD = 2**32
@@ -55,7 +56,8 @@ class _Session:
         self._streams, self._weights = Streams(self._program), HostWeights(self._program)
         self._prepared = False
         self._weights_sent = not (optimizer and self._model.graph.initializer)
-        self._seed = self._program.seed
+        #: How far the stream of this process's first replica lies from the seed.
+        self._stream_offset = int(self._engine.read_random_state()[0, 0]) - self._program.seed
         self._synthetic: Tensors | None = None
         self._forward_engine: Engine | None = None
 
@@ -172,7 +174,7 @@ class _Session:
     @translated
     def weightsToHost(self) -> None:
         """Fetch the device's weights and optimizer state, for `readWeights`."""
-        self._weights.receive()
+        self._weights.receive(self._weights.on_device())
 
     @translated
     def readWeights(self, weightsIo: IWeightsIO) -> None:
@@ -226,8 +228,8 @@ class _Session:
             raise TypeError(f"setRandomSeed(): incompatible function arguments. A seed is a uint64, not {seed}.")
         if self._is_random():
             self._require_prepared("setRandomSeedFromHost(uint64_t)")
-            place, self._seed = divmod(seed, _WORD)
-            self._engine.seed(self._seed)
+            place, stream = divmod(seed, _WORD)
+            self._engine.seed(stream)
             keys = self._engine.read_random_state()
             keys[:, 1] = place
             self._engine.write_random_state(keys)
@@ -236,7 +238,8 @@ class _Session:
         if not self._is_random():
             return 0
         self._require_prepared("getRandomSeedToHost()")
-        return int(self._engine.read_random_state()[0, 1]) % _WORD * _WORD + self._seed
+        stream, place = self._engine.read_random_state()[0].tolist()
+        return place % _WORD * _WORD + (stream - self._stream_offset) % _WORD
 
     def _require_random_state(self, verb: str, call: str) -> None:
         if not self._options.enableLoadAndOffloadRNGState:
@@ -261,7 +264,6 @@ class _Session:
                 f"Devicex::setRngStateValue received rngState of size {len(words)}; was expecting size {size}"
             )
         self._engine.write_random_state(torch.from_numpy(words.view(np.int64)))
-        self._seed = int(words[0]) if not self._options.globalReplicaOffset else self._seed
 
     # Saved executables
 
@@ -271,20 +273,28 @@ class _Session:
         self.prepareDevice(loadEngine=False)
         self.saveExecutable(os.path.expanduser(filename))
 
-    @translated
     def saveExecutable(self, path: str, savePopartMetadata: bool = True, saveVariables: bool = True) -> None:
-        self._require_exportable()
-        executables.save(path, self._program, self._weights, program=True, variables=saveVariables)
+        """Save the program with the device's weights, optimizer state and random state. The file is always whole."""
+        self._save(path, "executable.popef")
+
+    def saveVariables(self, path: str) -> None:
+        self._save(path, "variables.popef")
 
     @translated
-    def saveVariables(self, path: str) -> None:
+    def _save(self, path: str, name_in_folder: str) -> None:
         self._require_exportable()
-        executables.save(path, self._program, self._weights, program=False, variables=True)
+        file = Path(path, name_in_folder) if os.path.isdir(path) else Path(path)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        saved.save(file, self._engine, "popart")
 
     @translated
     def loadExecutable(self, filename: str) -> None:
-        """Take the weights of a file that a session like this one saved."""
-        executables.load(filename, self._program, self._weights)
+        """Carry on from a file that a session with the same inputs, anchors and weights saved."""
+        if not os.path.isfile(filename):
+            raise popart_exception(f"Could not open file {filename}")
+        self._program.load_engine(filename)
+        self._engine, self._weights = self._program.engine, HostWeights(self._program)
+        self._weights.adopt_device_values()
 
     def _require_exportable(self) -> None:
         if self._device.type not in (DeviceType.Ipu, DeviceType.OfflineIpu):
@@ -341,8 +351,7 @@ class InferenceSession(_Session):
 
     @translated
     def copyDeviceWeightsToHost(self) -> None:
-        self._weights.receive()
-        self._weights.replace(self._weights.on_device())
+        self._weights.adopt_device_values()
         self.markHostWeightsInSync()
 
     def markHostWeightsInSync(self) -> None:

@@ -76,8 +76,8 @@ class HostWeights:
         values = self.engine.read_state(list(self.program.state))
         return values | {name: state[weight][kind] for name, (weight, kind) in sorted(self.owners.items())}
 
-    def receive(self) -> None:
-        self.received = self.on_device()
+    def receive(self, values: Tensors) -> None:
+        self.received = dict(values)
         for name in self.program.state:
             if self.program.variable_settings[name].getRetrievalMode() == VariableRetrievalMode.AllReplicas:
                 self.received[name] = self._of_every_replica(name)
@@ -126,12 +126,16 @@ class HostWeights:
                 raise popart_runtime_error(f"resetWeights, no tensor '{tensor.name}' in tensors")
         self.replace(values)
 
-    def as_model(self, model: onnx.ModelProto) -> onnx.ModelProto:
-        """The model with the device's values, which the host keeps as its own from now on."""
-        self.receive()
+    def adopt_device_values(self) -> Tensors:
+        """Make both of the host's copies those of the device."""
         values = self.on_device()
+        self.receive(values)
         self.to_send |= values
-        self._sent_version = None
+        self._sent_version = self.engine.version
+        return values
+
+    def as_model(self, model: onnx.ModelProto) -> onnx.ModelProto:
+        values = self.adopt_device_values()
         if self.program.options.disableOptimizerStateTensorStreams:
             values = {name: value for name, value in values.items() if name not in self.owners}
         values |= {name: torch.zeros_like(values[weight]) for name, weight in self.accumulators.items()}
