@@ -9,9 +9,10 @@ from torch import Tensor
 from abele.errors import AbeleError, Untraceable
 from abele.ir import CHANGED, Model, Result, Routine, Tensors, TensorSpec
 from abele.ir.step import GRADIENT, INPUT, OUTPUT, STATE
+from abele.ops import recompute
 from abele.optim import OptimizerSpec, scaling
-from abele.passes.collectives import REPLICA, replicas
-from abele.passes.compose import renamed
+from abele.passes.collectives import REPLICA, exchange, replicas
+from abele.passes.compose import all_nodes, renamed
 from abele.trace import is_tracing, trace
 
 
@@ -34,8 +35,14 @@ class MicroStep:
 
     @classmethod
     def of(cls, routine: Routine, scale_limit: float | None) -> "MicroStep":
+        """From the routine that differentiation gave."""
         trained = [name for name in _named(routine.writes, GRADIENT) if name != scaling.HISTOGRAM]
-        return cls(trained, _named(routine.writes, STATE), routine, scale_limit)
+        written = _named(routine.writes, STATE)
+        return cls(trained, written, recompute(routine), scale_limit, stages={"differentiate": routine})
+
+    @property
+    def has_collectives(self) -> bool:
+        return self.routine is not None and any(node.target is exchange for node in all_nodes(self.routine))
 
     @property
     def outputs(self) -> dict[str, TensorSpec]:
@@ -69,17 +76,7 @@ def differentiate(
         others = [name for name in state if name not in weights]
         return MicroStep(step.weights, others, None, function=step, untraceable=str(cause))
     routine = renamed(routine, {INPUT + name: OUTPUT + CHANGED + name for name in model.inputs})
-    micro = MicroStep.of(_recompute(routine), step.scale_limit)
-    micro.stages["differentiate"] = routine
-    return micro
-
-
-def _recompute(routine: Routine) -> Routine:
-    try:
-        from abele.ops import recompute
-    except ImportError:
-        return routine
-    return recompute(routine)
+    return MicroStep.of(routine, step.scale_limit)
 
 
 class _Step:

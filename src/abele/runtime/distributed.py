@@ -1,6 +1,9 @@
 """The other processes of a run, on `torch.distributed`."""
 
+import atexit
 import os
+import sys
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -10,6 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from abele.errors import AbeleError
+
+_BYSTANDER_SECONDS = 5
 
 
 class Place(NamedTuple):
@@ -45,31 +50,41 @@ def join() -> None:
     """Connect to the other processes, unless there are none or that has been done."""
     if place().size == 1 or dist.is_initialized():
         return
+    if os.environ.get("LOCAL_WORLD_SIZE") == str(place().size) and sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if device().type == "cuda":
         torch.cuda.set_device(device())
-    with _reaching_the_others():
+    with reaching_the_others():
         dist.init_process_group("cpu:gloo,cuda:nccl" if device().type == "cuda" else "gloo")
+    atexit.register(leave)
+
+
+def leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 @contextmanager
-def _reaching_the_others() -> Iterator[None]:
+def reaching_the_others() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError) as error:
+        # Most likely another instance is dying. A launcher blames the first to exit, so let that be the right one.
+        time.sleep(_BYSTANDER_SECONDS if isinstance(error, RuntimeError) else 0)
         index, size = place()
         raise AbeleError(f"Instance {index} of {size} cannot reach the other instances: {error}") from error
 
 
 def add_up(buckets: Iterable[Tensor]) -> None:
     """Replace each tensor by its sum over all processes."""
-    with _reaching_the_others():
+    with reaching_the_others():
         for work in [dist.all_reduce(bucket, async_op=True) for bucket in buckets]:
             work.wait()
 
 
 def broadcast(tensors: Iterable[Tensor], source: int = 0) -> None:
     """Replace each tensor by that of one process."""
-    with _reaching_the_others():
+    with reaching_the_others():
         for tensor in tensors:
             dist.broadcast(tensor, source)
 
@@ -77,6 +92,6 @@ def broadcast(tensors: Iterable[Tensor], source: int = 0) -> None:
 def gather(stacked: Tensor) -> Tensor:
     """All processes' tensors, joined along the first dimension."""
     parts = [torch.empty_like(stacked) for _ in range(place().size)]
-    with _reaching_the_others():
+    with reaching_the_others():
         dist.all_gather(parts, stacked)
     return torch.cat(parts)

@@ -59,7 +59,7 @@ class Engine:
         #: How many micro-batches have been run, on all of this process's replicas together.
         self.micro_batches = 0
         self._model = Model(model.forward, {}, self.inputs, model.wants_grad)
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._calls, self._seconds = 0, dict[str, float]()
         self._joined = not config.distributed
         self._check(model.state)
@@ -88,7 +88,7 @@ class Engine:
     @contextmanager
     def _own_tensors(self) -> Iterator[None]:
         """Take the engine's turn, unaffected by the caller's inference mode and autocasting."""
-        with self._lock, torch.inference_mode(False), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+        with self.lock, torch.inference_mode(False), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             yield
 
     @contextmanager
@@ -172,7 +172,7 @@ class Engine:
         self._call(Loop.run_stepwise, fetch, deliver)
 
     def _call(self, method: Callable[..., T], *arguments: Any) -> T:
-        with self._lock:
+        with self.lock:
             runner = self._runner
             if isinstance(runner, Native) and self._joined and not torch.is_autocast_enabled(self.device.type):
                 return self._run(runner, method, arguments)
@@ -284,7 +284,7 @@ class Engine:
             return stages
 
     def report(self) -> Report:
-        with self._lock:
+        with self.lock:
             state, runner = self.state, self._runner
             held = {id(t): (slot, t) for slots in (*state.replicas, state.shared) for slot, t in slots.items()}
             families = {"weights and buffers": STATE, "optimizer state": "optimizer/", "accumulators": ACCUM}
@@ -345,7 +345,7 @@ class Engine:
     def set_optimizer(self, spec: OptimizerSpec) -> None:
         """New numbers take effect at once. Any other change builds the update again and keeps the state that fits."""
         spec.check()
-        with self._lock:
+        with self.lock:
             plan = self.state.plan
             if not plan:
                 raise AbeleError("This model was compiled for inference, so it has no optimizer to change.")
@@ -383,18 +383,11 @@ class Engine:
     def read_random_state(self) -> Tensor:
         """int64, a row for each replica and one more if rounding is stochastic."""
         with self._own_tensors():
-            return torch.stack(self.state.random_keys()).cpu()
+            return self.state.read_random()
 
     def write_random_state(self, value: Tensor) -> None:
         with self._own_tensors():
-            keys = self.state.random_keys()
-            if value.numel() != 2 * len(keys):
-                raise AbeleError(
-                    f"This model's random state has {2 * len(keys)} numbers, and the one given has {value.numel()}. "
-                    "It must come from a model with the same replicas and rounding."
-                )
-            for key, row in zip(keys, value.reshape(-1, 2), strict=True):
-                key.copy_(row)
+            self.state.write_random(value)
 
 
 def _steps(optimizer_state: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Hashable]:

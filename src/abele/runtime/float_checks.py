@@ -9,13 +9,18 @@ import torch
 from abele.errors import AbeleError
 from abele.torch_compat.modes import DispatchMode
 
+_COMPARISONS = {"gt", "ge", "lt", "le", "eq", "ne"}
+
 
 class FloatChecks(DispatchMode):
-    """Checks each operation's results. NaNs and infinities that were given to it may pass through."""
+    """Checks each operation's results. NaNs and infinities that were given to it may pass through,
+    except that a comparison, which would hide a NaN, refuses one."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = list(_floats([args, list((kwargs or {}).values())]))
         had_nan, had_infinity = _any(given, torch.isnan, math.isnan), _any(given, torch.isinf, math.isinf)
+        if had_nan and func.overloadpacket.__name__ in _COMPARISONS:
+            raise _exception(func, "a NaN was compared")
         result = func(*args, **(kwargs or {}))
         if had_nan or "empty" in func.__name__:
             return result

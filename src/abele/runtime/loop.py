@@ -10,7 +10,6 @@ from abele.errors import AbeleError
 from abele.ir import StepConfig, Tensors, TensorSpec, Watch, has_effect
 from abele.ir.step import ACCUM, INPUT, OUTPUT, STATE
 from abele.optim import scaling
-from abele.passes.collectives import exchange
 from abele.passes.compose import all_nodes
 from abele.passes.differentiate import MicroStep
 from abele.runtime import distributed
@@ -38,7 +37,7 @@ class Loop:
             self.inputs[name] = (INPUT + name, dtype, (self.count, max(columns) + 1, *shape), columns)
         self.outputs = {name: (OUTPUT + name, mode_of(name, config), spec) for name, spec in step.outputs.items()}
         nodes = list(all_nodes(step.routine)) if step.routine else []
-        self.lockstep = any(node.target is exchange for node in nodes)
+        self.lockstep = step.has_collectives
         several = config.replicas > 1 or config.distributed
         self.broadcast = [name for name in step.written if config.broadcast_buffers and several]
         spare = sum(

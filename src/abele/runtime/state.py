@@ -91,6 +91,16 @@ class DeviceState:
             for replica, slots in enumerate(self.replicas):
                 slots[STATE + name].copy_(self.shared[STATE + self.copy_of(name, replica)])
 
+    def read_private(self) -> list[Tensors]:
+        """What each replica after the first keeps for itself."""
+        names = sorted(self.private)
+        return [{name: slots[STATE + name].to("cpu", copy=True) for name in names} for slots in self.replicas[1:]]
+
+    def write_private(self, values: list[Tensors]) -> None:
+        for slots, own in zip(self.replicas[1:], values, strict=True):
+            for name in self.private & own.keys():
+                slots[STATE + name].copy_(own[name])
+
     def take_replicas(self, other: "DeviceState") -> None:
         """Carry on the random streams and the replicas' own buffers of the state that this one replaces."""
         self.shared[ROUNDING_KEY].copy_(other.shared[ROUNDING_KEY])
@@ -192,10 +202,29 @@ class DeviceState:
         for number, key in keys.items():
             key.copy_(torch.tensor([(seed + number * _SEED_STEP) % 2**63, 0]))
 
-    def random_keys(self) -> list[Tensor]:
-        """One for each replica, then that of stochastic rounding if it is on."""
-        keys = [slots[RANDOM_KEY] for slots in self.replicas]
-        return [*keys, self.shared[ROUNDING_KEY]] if self.plan and self.plan.spec.stochastic_rounding else keys
+    def _random_keys(self) -> list[tuple[Tensor, int]]:
+        """Each key, and how far its seed is from that of its counterpart in the first process."""
+        keys = [(slots[RANDOM_KEY], self.numbers.start * _SEED_STEP) for slots in self.replicas]
+        return [*keys, (self.shared[ROUNDING_KEY], 0)] if self.plan and self.plan.spec.stochastic_rounding else keys
+
+    def read_random(self) -> Tensor:
+        """The same in every process, so that all can resume from what one has saved."""
+        return torch.stack([_moved(key, -offset) for key, offset in self._random_keys()])
+
+    def write_random(self, value: Tensor) -> None:
+        keys = self._random_keys()
+        if value.numel() != 2 * len(keys):
+            raise AbeleError(
+                f"This model's random state has {2 * len(keys)} numbers, and the one given has {value.numel()}. "
+                "It must come from a model with the same replicas and rounding."
+            )
+        for (key, offset), row in zip(keys, value.reshape(-1, 2), strict=True):
+            key.copy_(_moved(row, offset) if offset else row)
+
+
+def _moved(key: Tensor, offset: int) -> Tensor:
+    seed, count = key.tolist()
+    return torch.tensor([(seed + offset) % 2**63 if offset else seed, count])
 
 
 def _check_shape(what: str, value: Tensor, shape: tuple[int, ...]) -> None:

@@ -1,0 +1,172 @@
+"""Saved work: an engine's graph, weights, optimizer and random state in one file. See docs/file-format.md."""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+import abele
+from abele.errors import AbeleError
+from abele.ir import Grouping, Model, OutputMode, Result, StepConfig, Tensors, TensorSpec, Watch
+from abele.optim import OptimizerSpec
+from abele.passes.differentiate import MicroStep
+from abele.runtime import portable
+from abele.runtime.distributed import device, place
+from abele.runtime.engine import Engine
+from abele.runtime.files import PathLike, atomic_write, read_container, write_container
+
+__all__ = ["Saved", "atomic_write", "load", "save"]
+
+#: These settings belong to the machine that runs a model, and are not saved with it.
+_LOCAL = ("cache_dir", "progress_bar")
+
+
+def save(
+    path: PathLike, engine: Engine, kind: str, metadata: Any = None, blobs: Mapping[str, bytes] | None = None
+) -> None:
+    """`kind` names the front end, whose own `metadata` (anything JSON holds) and `blobs` are kept too."""
+    tensors: Tensors = {}
+
+    def store(tensor: Tensor) -> str:
+        name = str(len(tensors))
+        tensors[name] = tensor.cpu().contiguous()
+        return name
+
+    def store_all(values: Tensors) -> dict[str, str]:
+        return {name: store(tensor) for name, tensor in values.items()}
+
+    with engine.lock:
+        try:
+            routine = engine.step.stages.get("differentiate")
+            graph = routine and portable.encode(routine, lambda constant: store(constant.clone()))
+        except portable.NotPortable:
+            graph = None
+            tensors.clear()
+        manifest = {
+            "kind": kind,
+            "written_by": {"abele": abele.__version__, "torch": torch.__version__},
+            "config": {name: value for name, value in vars(engine.config).items() if name not in _LOCAL},
+            "processes": engine.place.size,
+            "inputs": {name: portable.encode_spec(spec) for name, spec in engine.inputs.items()},
+            "graph": graph,
+            "scale_limit": engine.step.scale_limit,
+            "optimizer": engine.optimizer and engine.optimizer.to_json(),
+            "state": store_all(engine.read_state()),
+            "replica_state": [store_all(own) for own in engine.state.read_private()],
+            "optimizer_state": {name: store_all(kinds) for name, kinds in engine.read_optimizer_state().items()},
+            "random_state": store(engine.read_random_state()),
+            "micro_batches": engine.micro_batches,
+            "metadata": metadata,
+            "blobs": {name: store(_as_tensor(blob)) for name, blob in (blobs or {}).items()},
+        }
+    tensors["manifest"] = _as_tensor(json.dumps(manifest, default=_plain).encode())
+    write_container(path, safetensors.torch.save(tensors))
+
+
+def _plain(value: Any) -> Any:
+    """Users hand over NumPy's numbers as readily as Python's."""
+    return dict(value) if isinstance(value, Mapping) else value.item()
+
+
+def _as_tensor(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8) if data else torch.zeros(0, dtype=torch.uint8)
+
+
+def load(path: PathLike, kind: str) -> "Saved":
+    """Read and check a file that the front end `kind` saved."""
+    payload = read_container(path)
+    with _understood(path):
+        tensors = safetensors.torch.load(payload)
+        manifest = json.loads(tensors["manifest"].numpy().tobytes())
+        if manifest["kind"] != kind:
+            raise AbeleError(f"{path} was saved by {manifest['kind']}, and cannot be loaded by {kind}.")
+        return Saved(path, manifest, tensors)
+
+
+@contextmanager
+def _understood(path: PathLike) -> Iterator[None]:
+    try:
+        yield
+    except AbeleError:
+        raise
+    except Exception as error:
+        raise AbeleError(f"{path} does not follow Abele's file format: {error!r}") from error
+
+
+class Saved:
+    """The contents of a file."""
+
+    def __init__(self, path: PathLike, manifest: dict[str, Any], tensors: Tensors) -> None:
+        self.path, self._manifest, self._tensors = path, manifest, tensors
+        self.metadata = manifest["metadata"]
+        self.blobs = {name: blob.numpy().tobytes() for name, blob in self._fetch(manifest["blobs"]).items()}
+        self.inputs = {name: portable.decode_spec(spec) for name, spec in manifest["inputs"].items()}
+        self.state = self._fetch(manifest["state"])
+        self.optimizer = manifest["optimizer"] and OptimizerSpec.from_json(manifest["optimizer"])
+        #: Without a graph, the file can only be loaded into the model that it was saved from.
+        self.has_graph = manifest["graph"] is not None
+        config = {name: value for name, value in manifest["config"].items() if name not in _LOCAL}
+        tables = {"output_modes": OutputMode, "watch": Watch, "state_groups": Grouping, "input_groups": Grouping}
+        config |= {table: {name: kind(*row) for name, row in config[table].items()} for table, kind in tables.items()}
+        self.config = StepConfig(**config | {"output_mode": OutputMode(*config["output_mode"])})
+
+    def _fetch(self, names: dict[str, str]) -> Tensors:
+        return {name: self._tensors[stored] for name, stored in names.items()}
+
+    def engine(self, model: Model | None = None, config: StepConfig | None = None) -> Engine:
+        """An engine that carries on where the saved one stood: on the stored graph, or on a new trace of `model`."""
+        config, manifest = config or self.config, self._manifest
+        if model:
+            self._check_same("input", self.inputs, model.inputs)
+            self._check_same("weight or buffer", _specs(self.state), _specs(model.state))
+            engine = Engine(dataclasses.replace(model, state=self.state), config, self.optimizer)
+        else:
+            engine = Engine(
+                Model(self._no_forward, self.state, self.inputs), config, self.optimizer, self._step(config)
+            )
+        with _understood(self.path):
+            kept = engine.state.optimizer_slots()
+            saved = {name: self._fetch(kinds) for name, kinds in manifest["optimizer_state"].items() if name in kept}
+            engine.write_optimizer_state(
+                {name: {kind: t for kind, t in kinds.items() if kind in kept[name]} for name, kinds in saved.items()}
+            )
+            if config.replicas == self.config.replicas:
+                engine.state.write_private([self._fetch(own) for own in manifest["replica_state"]])
+                engine.write_random_state(self._tensors[manifest["random_state"]])
+            engine.micro_batches = int(manifest["micro_batches"])
+        return engine
+
+    def _step(self, config: StepConfig) -> MicroStep:
+        if not self.has_graph:
+            raise AbeleError(
+                f"{self.path} holds no graph, because its model calls Python code as it runs. "
+                "Build the same model, and load the file into it."
+            )
+        with _understood(self.path), torch.autocast(device().type, enabled=False):
+            routine = portable.decode(self._manifest["graph"], self._tensors, device())
+            step = MicroStep.of(routine, self._manifest["scale_limit"])
+        saved = self.config.replicas * self._manifest["processes"]
+        present = config.replicas * (place().size if config.distributed else 1)
+        if step.has_collectives and present != saved:
+            raise AbeleError(f"{self.path} has operations between {saved} replicas, and this run has {present}.")
+        return step
+
+    def _no_forward(self, state: Tensors, inputs: Tensors) -> Result:
+        raise AbeleError(f"This change needs the model's source, and only its graph was loaded from {self.path}.")
+
+    def _check_same(self, what: str, saved: Mapping[str, TensorSpec], present: Mapping[str, TensorSpec]) -> None:
+        for name in {**saved, **present}:
+            if saved.get(name) != present.get(name):
+                raise AbeleError(
+                    f"{self.path} was saved from another model: the {what} {name!r} is "
+                    f"{saved.get(name, 'missing')} in the file and {present.get(name, 'missing')} here."
+                )
+
+
+def _specs(tensors: Tensors) -> dict[str, TensorSpec]:
+    return {name: TensorSpec.of(tensor) for name, tensor in tensors.items()}
