@@ -37,7 +37,8 @@ from abele.frontends.poptorch.errors import (
     UnrecoverableError,
     createPoptorchError,
 )
-from abele.frontends.poptorch.executor import VERSION, PoplarExecutor, inferenceModel, trainingModel
+from abele.frontends.poptorch.executor import VERSION as _VERSION
+from abele.frontends.poptorch.executor import PoplarExecutor, inferenceModel, trainingModel
 from abele.frontends.poptorch.legacy import (
     accessAttributes,
     getIpuTensorId,
@@ -47,6 +48,7 @@ from abele.frontends.poptorch.legacy import (
     poptorchAtExit,
     registerGeometricCustomArgParsers,
 )
+from abele.frontends.poptorch.legacy import announce_version as _announce_version
 from abele.frontends.poptorch.log import logger, setLogLevel
 from abele.frontends.poptorch.losses import identity_loss
 from abele.frontends.poptorch.ops import (
@@ -86,7 +88,8 @@ from poptorch import _logging as _logging
 from poptorch import _poplar_executor as _poplar_executor
 from poptorch import enums, ops, optim, options, poptorch_core, profiling, testing
 
-__version__ = VERSION
+__version__ = _VERSION
+_announce_version()
 
 __all__ = [
     "AsynchronousDataAccessor",

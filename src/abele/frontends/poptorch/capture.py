@@ -153,6 +153,7 @@ class _Observer(TorchFunctionMode):
         super().__init__()
         self.this, self.replacements, self.names, self.device = this, replacements, names, target
         self.stand_ins = set(map(id, replacements.values()))
+        self.inputs = set(map(id, this.inputs))
         self.losses: Losses = this.notes["losses"]
         self.placement = Placement.of(this)
         self.strided_groups = this.options._Popart.options.get("groupNormStridedChannelGrouping")
@@ -180,6 +181,7 @@ class _Observer(TorchFunctionMode):
             self.losses.follow(inputs, results)
         if name == "__get__":
             return result
+        self.this.input_uses.update(self.inputs.intersection(map(id, inputs)))
         if not self.placement.inside and self.this.strategy and _computes(name, results, inputs):
             raise Error(
                 f"No active Block, all the ops must belong to a Block: {user_line()} comes after the end of one. "

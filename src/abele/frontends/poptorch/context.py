@@ -1,6 +1,7 @@
 """What the code inside a wrapped model's `forward` can know about the pass that is running it."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -21,6 +22,8 @@ class Pass:
     training: bool
     #: The tensors that the model was called with.
     inputs: list[torch.Tensor] = field(default_factory=list)
+    #: How many torch functions have computed something from each input, by its `id`.
+    input_uses: Counter[int] = field(default_factory=Counter)
     #: The open name scopes, outermost first. They prefix the names of tensors.
     scopes: list[str] = field(default_factory=list)
     #: What places the model's blocks.

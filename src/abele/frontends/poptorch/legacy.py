@@ -1,14 +1,17 @@
 """Names that programs and libraries use, and that have little left to do without an IPU or a C++ layer."""
 
 import enum
+import importlib.metadata
 import json
 import os
+import sys
 from typing import Any
 
 import torch
 
 from abele.frontends.poptorch import context
 from abele.frontends.poptorch.errors import Error, RecoverableError, UnrecoverableError
+from abele.frontends.poptorch.executor import VERSION
 from abele.frontends.poptorch.log import logger, setLogLevel
 from abele.frontends.poptorch.weights import Ownership
 
@@ -100,6 +103,28 @@ def _throwTestError(fault: TestErrorType) -> None:
         error.recovery_action = "FULL_RESET"
     error.type = fault.value
     raise error
+
+
+class _Distribution(importlib.metadata.Distribution):
+    """Answers libraries that ask which `poptorch` is installed. It is also the finder that hands itself out."""
+
+    def read_text(self, filename: str) -> str | None:
+        return f"Metadata-Version: 2.1\nName: poptorch\nVersion: {VERSION}\n" if filename == "METADATA" else None
+
+    def locate_file(self, path: Any) -> Any:
+        return importlib.metadata.distribution("abele").locate_file(path)
+
+    def find_distributions(self, context: Any = None) -> list[importlib.metadata.Distribution]:
+        return [self] if str(getattr(context, "name", "")).lower() == "poptorch" else []
+
+    def find_spec(self, *args: Any, **kwargs: Any) -> None:
+        return None
+
+
+def announce_version() -> None:
+    """Let `importlib.metadata.version("poptorch")` succeed. A second record on disk would confuse installers."""
+    if not any(isinstance(finder, _Distribution) for finder in sys.meta_path):
+        sys.meta_path.append(_Distribution())
 
 
 def allclose(ref: Any, other: Any) -> bool:

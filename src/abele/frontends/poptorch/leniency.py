@@ -59,6 +59,8 @@ def call(function: Callable[..., Any], name: str, args: Arguments, kwargs: Keywo
         return args[0].to(device)
     elif name == "one_hot" and kwargs.get("num_classes", args[1] if len(args) > 1 else -1) == -1:
         raise Error("OneHot num classes must be specified and must be constant. Pass num_classes to one_hot.")
+    elif name == "bincount" and (counts := _fixed_bincount(*args, **kwargs)) is not None:
+        return counts
 
     family = name if name.startswith("__") else name.removesuffix("_")
     if family in _INDICES:
@@ -117,6 +119,17 @@ def _keep_statistics(args: Arguments, kwargs: Keywords, wide_args: Arguments, wi
         if own is not wide:
             with torch.no_grad():
                 own.copy_(wide)
+
+
+def _fixed_bincount(input: torch.Tensor, weights: torch.Tensor | None = None, minlength: int = 0) -> Any:
+    """On an IPU `minlength` is the length, so the shape is fixed. A value past it is an error when the model runs."""
+    if not minlength or input.dim() != 1 or input.is_floating_point():
+        return None
+    if weights is None:
+        weights = torch.ones_like(input, dtype=torch.int64)
+    elif weights.dtype != torch.float32:
+        weights = weights.double()
+    return weights.new_zeros(minlength).index_add(0, input.long(), weights)
 
 
 def _widen_index(args: Arguments, kwargs: Keywords, position: int, keyword: str) -> tuple[Arguments, Keywords]:

@@ -203,6 +203,8 @@ class AdamW(Optimizer, torch.optim.AdamW):
         max_grad_norm: float | None = None,
     ) -> None:
         self._set_up(locals(), torch.optim.AdamW.__init__)
+        if bias_correction is False:
+            logger.warning("AdamW corrects its bias even with bias_correction=False, as it does in SDK 3.4.")
 
 
 class RMSprop(Optimizer, torch.optim.RMSprop):

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from abele import runtime
 from abele.errors import AbeleError
 from abele.frontends.poptorch.arguments import Arguments
 from abele.frontends.poptorch.enums import ConnectionType
@@ -17,8 +16,7 @@ from abele.frontends.poptorch.errors import Error, from_engine
 from abele.frontends.poptorch.log import logger
 from abele.frontends.poptorch.options import Options
 from abele.frontends.poptorch.settings import require
-
-saved = getattr(runtime, "saved", None)
+from abele.runtime import saved
 
 if TYPE_CHECKING:
     from abele.frontends.poptorch.executor import PoplarExecutor
