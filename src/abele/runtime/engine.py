@@ -237,11 +237,11 @@ class Engine:
         if self.backend != "auto":
             return 0 if self.backend == "native" else float("inf"), f"ABELE_BACKEND is {self.backend}"
         try:
-            from abele.backends import native
+            from abele.backends.native import estimate
         except ImportError:
             return float("inf"), ""
 
-        cost, saving = native.estimate(self.step.routine)
+        cost, saving = estimate(self.step.routine)
         if saving <= 0:
             return float("inf"), "native code would be no faster"
         return cost / saving, f"compiling pays only after {cost / saving:.0f} micro-batches"

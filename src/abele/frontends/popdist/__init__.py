@@ -1,0 +1,1 @@
+"""PopDist, and the part of Horovod that PopDist programs use, on `torch.distributed`."""

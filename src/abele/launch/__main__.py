@@ -1,0 +1,5 @@
+import sys
+
+from abele.launch import main
+
+sys.exit(main())

@@ -1,0 +1,5 @@
+"""PopDist for PopTorch programs."""
+
+from abele.frontends.popdist.for_poptorch import Options
+
+__all__ = ["Options"]
