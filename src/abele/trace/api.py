@@ -70,6 +70,10 @@ def trace(
         except (RuntimeError, TypeError) as error:
             if reads_memory(error):
                 raise Untraceable("it reads a tensor's memory", user_line(error)) from error
+            # The user passed a tensor, and should get the error that eager PyTorch gives.
+            error.args = tuple(
+                arg.replace("FakeTensor", "Tensor") if isinstance(arg, str) else arg for arg in error.args
+            )
             raise
         if recorder.key is not None and RANDOM_KEY not in results:
             results[RANDOM_KEY] = recorder.key + torch.arange(2, device=recorder.device)

@@ -1,7 +1,8 @@
 """Hints that steered the IPU's compiler. They are checked for mistakes, and change no result."""
 
+from collections import Counter
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -10,6 +11,7 @@ from abele.frontends.poptorch import context
 from abele.frontends.poptorch.enums import MultiConvPlanType, OverlapMode
 from abele.frontends.poptorch.errors import Error
 from abele.frontends.poptorch.ops_checks import need_tensor
+from abele.frontends.poptorch.strategies import PipelinedExecution
 from abele.frontends.poptorch.structure import tensors_in, with_tensors
 
 
@@ -45,15 +47,47 @@ def _mark(structure: Any, mode: OverlapMode, kind: str) -> Any:
     this = context.current()
     if this is None:
         return structure
-    marked = [tensor.view_as(tensor) for tensor in tensors_in(structure)]
-    this.notes.setdefault(kind, []).extend(marked)
-    return with_tensors(structure, marked)
+    marks = [_Mark(tensor, tensor.view_as(tensor), mode) for tensor in tensors_in(structure)]
+    this.notes.setdefault(kind, []).extend(marks)
+    return with_tensors(structure, [mark.result for mark in marks])
+
+
+class _Mark(NamedTuple):
+    source: torch.Tensor
+    result: torch.Tensor
+    mode: OverlapMode
 
 
 def check_overlap(this: context.Pass, outputs: list[torch.Tensor]) -> None:
-    """The check that has to wait until the model has returned `outputs`."""
-    if not set(map(id, this.notes.get("overlapped outputs", ()))) <= set(map(id, outputs)):
-        raise Error("poptorch.set_overlap_for_output applied on a node which is not a tensor output to the model.")
+    """The checks that have to wait until the model has returned `outputs`. They keep a program valid for an IPU."""
+    at_input, at_output = (this.notes.get(f"overlapped {side}", []) for side in ("inputs", "outputs"))
+    returned = Counter(map(id, outputs))
+    for mark in at_input:
+        if this.input_uses[id(mark.source)] > 1:
+            position = list(map(id, this.inputs)).index(id(mark.source))
+            raise Error(
+                "poptorch.set_overlap_for_input must be the only op applied to an input. "
+                f"This is not the case for input {position} to the model. Use its result instead."
+            )
+    for mark in at_output:
+        if not returned[id(mark.result)]:
+            raise Error("poptorch.set_overlap_for_output applied on a node which is not a tensor output to the model.")
+        if returned[id(mark.result)] + returned[id(mark.source)] > 1:
+            raise Error(
+                "poptorch.set_overlap_for_output cannot be used with a tensor that is returned twice. "
+                "Please check all returned tensors including those nested in tuples/lists."
+            )
+    if any(mark.mode is not OverlapMode.NoOverlap for mark in (*at_input, *at_output)):
+        if type(this.options._execution_strategy) is PipelinedExecution:
+            raise Error(
+                "Overlapped IO is not supported with poptorch.PipelinedExecution. "
+                "If you are using only one IPU, please switch to poptorch.ShardedExecution."
+            )
+        if not this.options.TensorLocations.exists("numIOTiles"):
+            raise Error(
+                "No IO tiles allocated. You must allocate at least 32 IO tiles "
+                "using poptorch.Options().TensorLocations.numIOTiles."
+            )
 
 
 class NameScope:

@@ -77,6 +77,8 @@ def custom_op(
         raise Error(f"The inputs of custom op {name} must all be tensors. Pass other values as attributes.")
     if op := ops.find_op(domain, name, domain_version):
         results = op(tensors, checked)
+    elif (domain, name, domain_version) in BUILT_IN:
+        results = [BUILT_IN[domain, name, domain_version](*tensors, **checked)]
     else:
         from abele import onnx  # Slow to import, and seldom needed.
 
@@ -92,6 +94,19 @@ def custom_op(
     if len(results) < len(examples):
         raise Error(f"Custom op {name} has {len(results)} outputs, but example_outputs lists {len(examples)}.")
     return list(results[: len(examples)])
+
+
+def _gather_last(data: torch.Tensor, indices: torch.Tensor, axis: int = -1) -> torch.Tensor:
+    if axis not in (-1, data.dim() - 1) or data.dim() != indices.dim() or data.shape[:-1] != indices.shape[:-1]:
+        raise Error(
+            "FastGatherLastDim gathers along the last dimension, and needs indices that match its input in all others, "
+            f"not {list(indices.shape)} for {list(data.shape)}."
+        )
+    return data.gather(-1, indices.long())
+
+
+#: The custom ops that came with PopTorch and that programs call by name.
+BUILT_IN = {("poptorch.custom_ops", "FastGatherLastDim", 1): _gather_last}
 
 
 def _attribute(key: Any, value: Any) -> Any:
