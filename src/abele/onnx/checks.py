@@ -8,6 +8,7 @@ from onnx import TensorProto
 
 from abele.errors import AbeleError
 from abele.onnx.files import onnx_dtype
+from abele.onnx.registry import Verbatim
 
 
 def spaced(sizes: Iterable[int]) -> str:
@@ -25,7 +26,7 @@ def info(tensor: torch.Tensor) -> str:
 def axis_of(axis: int, rank: int) -> int:
     """The axis counted from the front."""
     if not -rank <= axis < rank:
-        raise AbeleError(f"Axis {axis} is out of acceptable range [{-rank}, {rank - 1}]")
+        raise Verbatim(f"Axis {axis} is out of acceptable range [{-rank}, {rank - 1}]")
     return axis % rank
 
 

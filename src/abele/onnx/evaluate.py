@@ -82,7 +82,9 @@ class Run:
             for result in results:
                 if isinstance(result, torch.Tensor):
                     checked_shape(result.shape)
-        except Verbatim:
+        except Verbatim as error:
+            if not hasattr(error, "__notes__") and str(node) not in str(error):
+                error.add_note(f"In {node}.")
             raise
         except AbeleError as error:
             raise Verbatim(f"{node}: {error}") from None
@@ -148,11 +150,14 @@ class Call:
     def known(self, index: int, role: str) -> torch.Tensor:
         value = self.peek(self.inputs[index])
         if value is None:
-            raise Unknown(
+            # Callers compare the whole of this message, so the remedy is a note.
+            error = Unknown(
                 f"Need the value of the {self.node.identifier} input '{role}' to determine the output shape, but was "
-                f"unable because '{self.node.inputs[index]}' is only known when the model runs. Shapes are fixed while "
-                f"compiling, so give {self.node} a constant or an initializer."
+                "unable because [Tensor::getDataViaGraphTraversal] Could not work out tensor data for "
+                f"{self.node.inputs[index]}."
             )
+            error.add_note(f"Shapes are fixed while compiling, so give {self.node} a constant or an initializer.")
+            raise error
         return value
 
     def as_python(self, value: torch.Tensor) -> Any:

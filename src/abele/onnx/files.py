@@ -76,23 +76,20 @@ def checked_shape(shape: list[int] | tuple[int, ...], what: str = "The result") 
 
 def read_model(source: bytes | str | os.PathLike) -> tuple[onnx.ModelProto, Path | None]:
     """Parse a serialised model, or the file that holds one. Also gives the folder of its external data."""
-    folder, what = None, "the given bytes"
-    if not isinstance(source, bytes | bytearray | memoryview):
-        path = Path(source)
-        folder, what = path.absolute().parent, f"file '{path}'"
-        try:
-            source = path.read_bytes()
-        except (OSError, ValueError) as error:
-            raise AbeleError(f"Failed to load a ModelProto from {what}: {error}") from None
+    is_file = not isinstance(source, bytes | bytearray | memoryview)
     try:
-        model = onnx.ModelProto.FromString(bytes(source))
-    except DecodeError as error:
-        raise AbeleError(
-            f"Failed to load a ModelProto from {what}: it is truncated, nested too deeply or not ONNX ({error})."
-        ) from None
-    if not model.HasField("graph"):
-        raise AbeleError(f"Failed to load a ModelProto from {what}: it holds no graph, so it is truncated or not ONNX.")
-    return model, folder
+        model = onnx.ModelProto.FromString(Path(source).read_bytes() if is_file else bytes(source))  # type: ignore[arg-type]
+        if model.HasField("graph"):
+            return model, Path(source).absolute().parent if is_file else None  # type: ignore[arg-type]
+        cause = "it holds no graph"
+    except (OSError, ValueError) as error:
+        cause = str(error)
+    except DecodeError:
+        cause = "it is truncated, malformed or nested too deeply"
+    raise AbeleError(
+        f"Failed to load a ModelProto from the string {repr(str(source)) if is_file else 'of bytes'}: {cause}. Check "
+        "that it is either a valid path to an existing onnx model file, or is a valid onnx ModelProto string."
+    )
 
 
 def to_tensor(proto: TensorProto, folder: Path | None = None) -> torch.Tensor:

@@ -82,6 +82,8 @@ class Graph:
     nodes: list[Node]
     #: The tensors of outer graphs that this one uses.
     captures: tuple[str, ...]
+    #: The rank of each input that declares its shape.
+    ranks: dict[str, int] = field(default_factory=dict)
     effect: bool = False
     size: int = 0
     depth: int = 0
@@ -119,7 +121,10 @@ class Parser:
             raise AbeleError(f"Graph '{proto.name}' has two initializers of the same name.")
         inputs = [value.name for value in proto.input if value.name not in initializers]
         nodes = self._nodes(proto.name, proto.node, opsets, bound or {})
-        return _link(proto.name, inputs, [value.name for value in proto.output], initializers, nodes)
+        graph = _link(proto.name, inputs, [value.name for value in proto.output], initializers, nodes)
+        types = {value.name: value.type.tensor_type for value in proto.input}
+        graph.ranks = {name: len(tensor.shape.dim) for name, tensor in types.items() if tensor.HasField("shape")}
+        return graph
 
     def function(self, proto: onnx.FunctionProto, opsets: Mapping[str, int], given: Iterable[AttributeProto]) -> Graph:
         """A function's body, with the attributes of one call in place."""

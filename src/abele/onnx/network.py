@@ -13,9 +13,11 @@ from abele.onnx.evaluate import Run, Settings
 from abele.onnx.exports import exported_constants
 from abele.onnx.files import checked_shape, torch_dtype
 from abele.onnx.graph import Node, Parser, is_built_in, opsets_of, resolve
-from abele.onnx.registry import ONNX, RULES, Unknown, canonical, has_body
+from abele.onnx.registry import LAST_POPART_OPSET, ONNX, RULES, Unknown, canonical, has_body
 from abele.runtime.collectives import replicas
 from abele.trace import trace
+
+_NO_GRADIENT = frozenset({"ArgMax", "ArgMin", "Detach", "Equal", "Greater", "Less", "Shape", "Size"})
 
 
 class Declared(NamedTuple):
@@ -58,6 +60,19 @@ class Network:
     def ancestors(self, names: Iterable[str]) -> set[str]:
         """The tensors that an evaluation of `names` needs, with themselves."""
         return self._graph.ancestors(names, effects=True)[0]
+
+    def differentiable(self, loss: str) -> set[str]:
+        """The tensors that the gradient of `loss` can reach, if they hold floats."""
+        reached = {loss}
+        for node in reversed(self.nodes):
+            if node.op not in _NO_GRADIENT and not reached.isdisjoint(node.outputs):
+                reached.update(node.reads)
+                if node.op == "BatchNormalization" and len(node.outputs) == 1 and node.opset <= LAST_POPART_OPSET:
+                    raise AbeleError(
+                        f"{node} has 1 output, which means it is in inference mode. Give it 5 outputs to train it. "
+                        "To use the BatchNorm Op in inference mode during training, it has to be detached first."
+                    )
+        return reached
 
     def bind(self, given: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
         """The spec of every input. A symbolic size that `given` fixes in one input is fixed in all."""

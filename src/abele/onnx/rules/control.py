@@ -107,24 +107,35 @@ def scan_(
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
 ) -> tuple:
-    def setting(values: Sequence[int], index: int) -> int:
-        return values[index] if values else 0
+    """In ONNX a slice loses the scanned axis and results are stacked. In PopART it keeps it and they are joined.
+
+    Up to opset 11 it is PopART's way, unless the body declares an input without the axis.
+    """
+    scanned = inputs[-num_scan_inputs:]
+    declared = zip(body.inputs[-num_scan_inputs:], scanned, strict=False)
+    keeps_axis = call.legacy and call.node.opset > 8 and all(body.ranks.get(n, x.dim()) == x.dim() for n, x in declared)
+    axes = [axis_of(_setting(scan_input_axes, index), x.dim()) for index, x in enumerate(scanned)]
 
     def step(carried: list[Tensor], rows: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        results = call.body(body, [*carried, *rows])
+        slices = [row.unsqueeze(axis) if keeps_axis else row for row, axis in zip(rows, axes, strict=True)]
+        results = call.body(body, [*carried, *slices])
         return results[: len(carried)], results[len(carried) :]
 
-    sequences = []
-    for index, x in enumerate(inputs[-num_scan_inputs:]):
-        x = x.movedim(axis_of(setting(scan_input_axes, index), x.dim()), 0)
-        sequences.append(x.flip(0) if setting(scan_input_directions, index) else x)
+    sequences = [x.movedim(axis, 0) for x, axis in zip(scanned, axes, strict=True)]
+    sequences = [x.flip(0) if _setting(scan_input_directions, index) else x for index, x in enumerate(sequences)]
     if len({len(x) for x in sequences}) > 1:
         raise AbeleError(f"Number of iterations required by the inputs do not match: {[len(x) for x in sequences]}")
     final, stacked = scan(step, list(inputs[:-num_scan_inputs]), sequences)
     for index, y in enumerate(stacked):
-        y = y.flip(0) if setting(scan_output_directions, index) else y
-        final.append(y.movedim(0, axis_of(setting(scan_output_axes, index), y.dim())))
+        joined = keeps_axis and y.dim() > 1
+        axis = axis_of(_setting(scan_output_axes, index), y.dim() - joined)
+        y = (y.flip(0) if _setting(scan_output_directions, index) else y).movedim(0, axis)
+        final.append(y.flatten(axis, axis + 1) if joined else y)
     return tuple(final)
+
+
+def _setting(values: Sequence[int], index: int) -> int:
+    return values[index] if values else 0
 
 
 @lowers("Scan", since=8, unsigned=True)

@@ -234,7 +234,22 @@ def _write_block(x: Tensor, source: Tensor | None, block: list[tuple[int, Tensor
 def dynamic_update(
     x: Tensor, starts: Tensor, source: Tensor, *, axes: list[int], sizes: list[int], noOverlap: int = 0
 ) -> Tensor:
-    return _write_block(x, source, _block(x, starts, axes, sizes), add=False)
+    block = _block(x, starts, axes, sizes)
+    if not (noOverlap and x.requires_grad):
+        return _write_block(x, source, block, add=False)
+    return _WholeGradient.apply(_write_block(x.detach(), source, block, add=False), *local([x]))
+
+
+class _WholeGradient(torch.autograd.Function):
+    """With the promise that updates do not overlap, PopART does not clear the overwritten part of the gradient."""
+
+    @staticmethod
+    def forward(context: Any, result: Tensor, before: Tensor) -> Tensor:
+        return result.view_as(result)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        return gradient, gradient
 
 
 @graphcore("DynamicAdd")

@@ -64,8 +64,10 @@ def nll_loss(
     if ignoreIndex is not None:
         # An unsigned label stands for a negative index by wrapping.
         counted = labels != (ignoreIndex % 2**32 if call.inputs[1].dtype == torch.uint32 else ignoreIndex)
-        labels = torch.where(counted, labels, 0)
-    picked = _precise(probabilities.gather(-1, labels.unsqueeze(-1)).squeeze(-1))
+    # As in PopART, a label that names no class picks 0 and has no gradient.
+    valid = (labels >= 0) & (labels < probabilities.shape[-1])
+    picked = probabilities.gather(-1, torch.where(valid, labels, 0).unsqueeze(-1)).squeeze(-1)
+    picked = torch.where(valid, _precise(picked), 0)
     if not inputIsLogProbability:
         picked = _FlooredLog.apply(picked, probabilities.dtype == torch.float16)
     if counted is None:

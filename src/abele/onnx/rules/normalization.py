@@ -11,7 +11,7 @@ from abele.errors import AbeleError
 from abele.onnx.checks import axes_of, axis_of, one_of, spaced
 from abele.onnx.evaluate import Call
 from abele.onnx.files import torch_dtype
-from abele.onnx.registry import Verbatim, graphcore, lowers
+from abele.onnx.registry import graphcore, lowers
 
 
 def _precise(x: Tensor) -> Tensor:
@@ -23,19 +23,6 @@ def _statistics(x: Tensor, scale: Tensor, bias: Tensor, epsilon: float) -> tuple
     y = torch.native_batch_norm(x, scale, bias, None, None, True, 0.0, epsilon)[0] if x.numel() else x
     variance, mean = torch.var_mean(_precise(x.detach()), [0, *range(2, x.dim())], correction=0)
     return y, mean, variance
-
-
-class _NoGradient(torch.autograd.Function):
-    """Raises if the backward pass gets here."""
-
-    @staticmethod
-    def forward(context: Any, x: Tensor, message: str) -> Tensor:
-        context.message = message
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Tensor:
-        raise Verbatim(context.message)
 
 
 def _check_batch_norm(x: Tensor, spatial: int, **parameters: Tensor) -> None:
@@ -63,28 +50,24 @@ def batch_norm(
     spatial: int = 1,
     is_test: int = 0,
     training_mode: int = 0,
-    unbiased_variance: int | None = None,
+    unbiased_variance: int = 1,
 ) -> Any:
-    """Before opset 14, a node is in training mode if it has more than one output."""
-    if x.dim() < 2:
-        raise AbeleError(f"batch norm requires X to have a batch and channels. x has rank {x.dim()}")
+    """Before opset 14, a node is in training mode if it has more than one output.
+
+    PopART's running variance is unbiased, even where its own builder sets `unbiased_variance` to 0.
+    """
+    if x.dim() < (least := 3 if call.legacy else 2):
+        raise AbeleError(f"batch norm requires X to have a rank >= {least} in this opset. x has rank {x.dim()}")
     _check_batch_norm(x, spatial, scale=scale, B=bias, mean=mean, var=var)
     flat = x if spatial else x.flatten(1)
     dtype = x.dtype if {p.dtype for p in (scale, bias, mean, var)} == {x.dtype} else _precise(x).dtype
     weight, shift, old_mean, old_var = (p.flatten().to(dtype) for p in (scale, bias, mean.detach(), var.detach()))
     if not (training_mode or call.outputs > 1):
-        y = F.batch_norm(flat.to(dtype), old_mean, old_var, weight, shift, eps=epsilon).to(x.dtype).reshape(x.shape)
-        if not (call.legacy and y.requires_grad):
-            return y
-        return _NoGradient.apply(
-            y,
-            f"{call.node} has 1 output, which means it is in inference mode, but its gradient is needed. Give it 5 "
-            "outputs to train it. To use the BatchNorm Op in inference mode during training, "
-            "it has to be detached first.",
-        )
+        y = F.batch_norm(flat.to(dtype), old_mean, old_var, weight, shift, eps=epsilon) if x.numel() else x
+        return y.to(x.dtype).reshape(x.shape)
     y, batch_mean, batch_var = _statistics(flat.to(dtype), weight, shift, epsilon)
     count = math.prod(flat.shape[:1] + flat.shape[2:])
-    if (call.legacy if unbiased_variance is None else unbiased_variance) and count > 1:
+    if call.legacy and count > 1:
         batch_var = batch_var * (count / (count - 1))
     batch_mean, batch_var = batch_mean.reshape(mean.shape), batch_var.reshape(var.shape)
     new_mean = (momentum * _precise(mean.detach()) + (1 - momentum) * batch_mean).to(mean.dtype)

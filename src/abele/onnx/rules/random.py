@@ -9,7 +9,7 @@ from abele.errors import AbeleError
 from abele.onnx.checks import scalar, spaced
 from abele.onnx.evaluate import Call
 from abele.onnx.files import checked_shape, torch_dtype
-from abele.onnx.registry import Verbatim, graphcore, lowers
+from abele.onnx.registry import LAST_POPART_OPSET, Verbatim, graphcore, lowers
 
 
 def _refuse_seed(seed: float | None) -> None:
@@ -17,32 +17,47 @@ def _refuse_seed(seed: float | None) -> None:
         raise AbeleError("Optional seed attribute is not supported. Use session::setRandomSeed instead.")
 
 
-def _draw(function: Any, shape: Any, dtype: torch.dtype, scale: float, shift: float, seed: float | None) -> Tensor:
+def _draw(
+    call: Call, function: Any, shape: Any, dtype: torch.dtype, scale: float, shift: float, seed: float | None
+) -> Tensor:
     _refuse_seed(seed)
     if not dtype.is_floating_point:
         raise AbeleError(f"Unsupported data type requested: {dtype}. The op draws floats.")
+    if dtype == torch.float64 and call.legacy:
+        raise AbeleError(
+            "Unsupported data type requested. The data type DOUBLE is not supported in Poplar, "
+            f"so opsets up to {LAST_POPART_OPSET} do not draw it. Use FLOAT, or a later opset."
+        )
     numbers = function(checked_shape(shape), dtype=torch.promote_types(dtype, torch.float32))
     return (numbers * scale + shift).to(dtype)
 
 
 @lowers("RandomNormal", pure=False)
-def normal(*, shape: list[int], dtype: int = 1, mean: float = 0.0, scale: float = 1.0, seed: Any = None) -> Tensor:
-    return _draw(torch.randn, shape, torch_dtype(dtype), scale, mean, seed)
+def normal(
+    *, call: Call, shape: list[int], dtype: int = 1, mean: float = 0.0, scale: float = 1.0, seed: Any = None
+) -> Tensor:
+    return _draw(call, torch.randn, shape, torch_dtype(dtype), scale, mean, seed)
 
 
 @lowers("RandomNormalLike", pure=False, unsigned=True)
-def normal_like(x: Tensor, *, dtype: int = 0, mean: float = 0.0, scale: float = 1.0, seed: Any = None) -> Tensor:
-    return _draw(torch.randn, x.shape, torch_dtype(dtype) if dtype else x.dtype, scale, mean, seed)
+def normal_like(
+    x: Tensor, *, call: Call, dtype: int = 0, mean: float = 0.0, scale: float = 1.0, seed: Any = None
+) -> Tensor:
+    return _draw(call, torch.randn, x.shape, torch_dtype(dtype) if dtype else x.dtype, scale, mean, seed)
 
 
 @lowers("RandomUniform", pure=False)
-def uniform(*, shape: list[int], dtype: int = 1, high: float = 1.0, low: float = 0.0, seed: Any = None) -> Tensor:
-    return _draw(torch.rand, shape, torch_dtype(dtype), high - low, low, seed)
+def uniform(
+    *, call: Call, shape: list[int], dtype: int = 1, high: float = 1.0, low: float = 0.0, seed: Any = None
+) -> Tensor:
+    return _draw(call, torch.rand, shape, torch_dtype(dtype), high - low, low, seed)
 
 
 @lowers("RandomUniformLike", pure=False, unsigned=True)
-def uniform_like(x: Tensor, *, dtype: int = 0, high: float = 1.0, low: float = 0.0, seed: Any = None) -> Tensor:
-    return _draw(torch.rand, x.shape, torch_dtype(dtype) if dtype else x.dtype, high - low, low, seed)
+def uniform_like(
+    x: Tensor, *, call: Call, dtype: int = 0, high: float = 1.0, low: float = 0.0, seed: Any = None
+) -> Tensor:
+    return _draw(call, torch.rand, x.shape, torch_dtype(dtype) if dtype else x.dtype, high - low, low, seed)
 
 
 @lowers("Bernoulli", pure=False)

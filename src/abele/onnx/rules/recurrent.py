@@ -110,7 +110,7 @@ def _layer(op: str, gates: int, defaults: list[str], make_cell: Callable[..., Ce
         initial_c: Tensor | None = None,
         peepholes: Tensor | None = None,
         *,
-        activations: Sequence[str] = (),
+        activations: list[str] | None = None,
         activation_alpha: Sequence[float] = (),
         activation_beta: Sequence[float] = (),
         clip: float | None = None,
@@ -124,7 +124,7 @@ def _layer(op: str, gates: int, defaults: list[str], make_cell: Callable[..., Ce
         size, count = recurrence.shape[-1], 1 + (direction == "bidirectional")
         one_of("direction", direction, ("forward", "reverse", "bidirectional", "backward"))
         _check_layer(weights, recurrence, gates, count, hidden_size)
-        names = _names_for(op, list(activations), defaults, count)
+        names = _names_for(op, activations, defaults, count)
         functions = _activations(names, activation_alpha, activation_beta)
         if clip is not None:  # It bounds the gates, but not what an LSTM's third activation makes of the cell.
             functions = [f if op == "LSTM" and i % 3 == 2 else _clipped(f, clip) for i, f in enumerate(functions)]
@@ -139,6 +139,8 @@ def _layer(op: str, gates: int, defaults: list[str], make_cell: Callable[..., Ce
         for index in range(count):
             own = functions[index * len(defaults) : (index + 1) * len(defaults)]
             input_bias, recurrence_bias = bias[index].chunk(2)
+            if op != "GRU":  # Then both are added to the same sum, which can be done once for all time steps.
+                input_bias = input_bias + recurrence_bias
             cell = make_cell(
                 _Direction(index, recurrence[index], recurrence_bias, own),
                 peepholes,
@@ -173,17 +175,17 @@ def _check_lengths(lengths: Tensor | None, x: Tensor) -> None:
         raise AbeleError(f"Incorrect sequence len shape : {list(lengths.shape)} != [{x.shape[1]}]")
 
 
-def _names_for(op: str, names: list[str], defaults: list[str], directions: int) -> list[str]:
-    if op == "RNN" and names == ["Tanh", "Tanh"]:  # The schema's default, whatever the direction.
-        names = []
+def _names_for(op: str, names: list[str] | None, defaults: list[str], directions: int) -> list[str]:
+    if names is None or (op == "RNN" and names == ["Tanh", "Tanh"]):  # The schema's default, whatever the direction.
+        return defaults * directions
     if op == "LSTM" and len(names) in (
         1,
         2,
     ):  # PopART's short forms: the gates' activation, then that of the other two.
         names = [names[0], *(names[1:] or ["Tanh"]) * 2] * directions
-    if names and len(names) != len(defaults) * directions:
+    if len(names) != len(defaults) * directions:
         raise AbeleError(f"{op} only supports {len(defaults)} activation(s) per direction, {len(names)} were specified")
-    return names or defaults * directions
+    return names
 
 
 def _reversed(x: Tensor, lengths: Tensor | None) -> Tensor:
@@ -192,7 +194,7 @@ def _reversed(x: Tensor, lengths: Tensor | None) -> Tensor:
 
 def _rnn_cell(direction: _Direction, *_: Any) -> Cell:
     (f,) = direction.activations
-    return lambda x, states: [f(x + F.linear(states[0], direction.recurrence, direction.recurrence_bias))]
+    return lambda x, states: [f(x + F.linear(states[0], direction.recurrence))]
 
 
 def _gru_cell(direction: _Direction, _: Any, linear_before_reset: int) -> Cell:
@@ -220,7 +222,7 @@ def _lstm_cell(direction: _Direction, peepholes: Tensor | None, input_forget: in
 
     def cell(x: Tensor, states: list[Tensor]) -> list[Tensor]:
         h, c = states
-        enter, leave, keep, candidate = (x + F.linear(h, direction.recurrence, direction.recurrence_bias)).chunk(4, -1)
+        enter, leave, keep, candidate = (x + F.linear(h, direction.recurrence)).chunk(4, -1)
         enter = peep(enter, 0, c)
         c = (1 - enter if input_forget else peep(keep, 2, c)) * c + enter * g(candidate)
         return [peep(leave, 1, c) * squash(c), c]
@@ -253,7 +255,9 @@ def packed_lstm(
     order = (1, 3, 0, 2)
     matrix = torch.cat([weights[gate].t() for gate in order])
     shift = x.new_zeros(4 * size) if bias is None else torch.cat([bias[gate] for gate in order])
-    cell = _lstm_cell(_Direction(0, matrix[:, inputs:], shift, [torch.sigmoid, torch.tanh, torch.tanh]), None, 0)
+    cell = _lstm_cell(
+        _Direction(0, matrix[:, inputs:].contiguous(), shift, [torch.sigmoid, torch.tanh, torch.tanh]), None, 0
+    )
     states = list((x.new_zeros(2, batch, size) if initial is None else initial).unbind())
-    y, (h, c) = _over_time(cell, F.linear(x, matrix[:, :inputs]), states, lengths)
+    y, (h, c) = _over_time(cell, F.linear(x, matrix[:, :inputs].contiguous(), shift), states, lengths)
     return y if output_full_sequence else h, c

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from onnx import TensorProto
 from torch import Tensor
 
 from abele.errors import AbeleError
@@ -12,6 +13,7 @@ from abele.onnx.checks import axes_of, axis_of, listed, one_of, scalar, spaced
 from abele.onnx.evaluate import Call
 from abele.onnx.files import checked_shape, torch_dtype
 from abele.onnx.registry import Verbatim, graphcore, lowers
+from abele.popart_enums import DataType
 
 
 @lowers("Constant")
@@ -54,8 +56,9 @@ def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
 
 @graphcore("Init")
 def init(*, shape: list[int], data_type: int, init_type: int, tensor_type: int = 0, batch_axis: int = -1) -> Tensor:
-    """Zeros, which also serve where the contents are left undefined."""
-    return torch.zeros((), dtype=torch_dtype(data_type)).expand(checked_shape(shape))
+    """Zeros, which also serve where the contents are left undefined. The type has PopART's number, not ONNX's."""
+    dtype = torch_dtype(TensorProto.DataType.Value(DataType(data_type).name))
+    return torch.zeros((), dtype=dtype).expand(checked_shape(shape))
 
 
 @graphcore("Zeros")

@@ -141,6 +141,7 @@ def conv_transpose(
     weight: Tensor,
     bias: Tensor | None = None,
     *,
+    call: Call,
     auto_pad: str = "NOTSET",
     dilations: Ints = (),
     group: int = 1,
@@ -163,6 +164,8 @@ def conv_transpose(
     if output_shape or auto_pad.startswith("SAME"):
         wanted = output_shape[-rank:] or [n * stride for n, stride in zip(window.sizes, window.strides, strict=True)]
         totals = [size - target for size, target in zip(full, wanted, strict=True)]
+        if call.legacy and output_shape:  # PopART crops the odd element from the other end.
+            auto_pad = "SAME_LOWER" if auto_pad == "SAME_UPPER" else "SAME_UPPER"
         window.before, window.after = _halves([max(total, 0) for total in totals], auto_pad)
         window.after = [after + min(total, 0) for after, total in zip(window.after, totals, strict=True)]
     if window.symmetric and all(more < stride for more, stride in zip(extra, window.strides, strict=True)):
