@@ -135,6 +135,11 @@ class Call:
         """Whether PopART knew this op, so that its meaning holds."""
         return self.node.domain != ONNX or self.node.opset <= LAST_POPART_OPSET
 
+    def needs_later_opset(self, refusal: str) -> None:
+        """Refuse, in the opsets that PopART knew, something that it refused."""
+        if self.legacy:
+            raise AbeleError(f"{refusal} As in PopART, that holds up to opset {LAST_POPART_OPSET}. Use a later one.")
+
     def wants(self, output: int) -> bool:
         return output < self.outputs and bool(self.node.outputs[output])
 

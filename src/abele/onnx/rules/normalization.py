@@ -56,8 +56,8 @@ def batch_norm(
 
     PopART's running variance is unbiased, even where its own builder sets `unbiased_variance` to 0.
     """
-    if x.dim() < (least := 3 if call.legacy else 2):
-        raise AbeleError(f"batch norm requires X to have a rank >= {least} in this opset. x has rank {x.dim()}")
+    if x.dim() < 3:
+        call.needs_later_opset(f"batch norm requires X to have a rank >= 3. x has rank {x.dim()}.")
     _check_batch_norm(x, spatial, scale=scale, B=bias, mean=mean, var=var)
     flat = x if spatial else x.flatten(1)
     dtype = x.dtype if {p.dtype for p in (scale, bias, mean, var)} == {x.dtype} else _precise(x).dtype

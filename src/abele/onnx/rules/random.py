@@ -9,7 +9,7 @@ from abele.errors import AbeleError
 from abele.onnx.checks import scalar, spaced
 from abele.onnx.evaluate import Call
 from abele.onnx.files import checked_shape, torch_dtype
-from abele.onnx.registry import LAST_POPART_OPSET, Verbatim, graphcore, lowers
+from abele.onnx.registry import Verbatim, graphcore, lowers
 
 
 def _refuse_seed(seed: float | None) -> None:
@@ -23,11 +23,8 @@ def _draw(
     _refuse_seed(seed)
     if not dtype.is_floating_point:
         raise AbeleError(f"Unsupported data type requested: {dtype}. The op draws floats.")
-    if dtype == torch.float64 and call.legacy:
-        raise AbeleError(
-            "Unsupported data type requested. The data type DOUBLE is not supported in Poplar, "
-            f"so opsets up to {LAST_POPART_OPSET} do not draw it. Use FLOAT, or a later opset."
-        )
+    if dtype == torch.float64:
+        call.needs_later_opset("Unsupported data type requested. The data type DOUBLE is not supported in Poplar.")
     numbers = function(checked_shape(shape), dtype=torch.promote_types(dtype, torch.float32))
     return (numbers * scale + shift).to(dtype)
 

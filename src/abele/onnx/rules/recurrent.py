@@ -11,6 +11,7 @@ from torch import Tensor
 
 from abele.errors import AbeleError
 from abele.onnx.checks import one_of
+from abele.onnx.evaluate import Call
 from abele.onnx.registry import graphcore, lowers
 from abele.onnx.rules.control import scan
 from abele.onnx.rules.indexing import reverse_sequence
@@ -110,6 +111,7 @@ def _layer(op: str, gates: int, defaults: list[str], make_cell: Callable[..., Ce
         initial_c: Tensor | None = None,
         peepholes: Tensor | None = None,
         *,
+        call: Call,
         activations: list[str] | None = None,
         activation_alpha: Sequence[float] = (),
         activation_beta: Sequence[float] = (),
@@ -127,6 +129,7 @@ def _layer(op: str, gates: int, defaults: list[str], make_cell: Callable[..., Ce
         names = _names_for(op, activations, defaults, count)
         functions = _activations(names, activation_alpha, activation_beta)
         if clip is not None:  # It bounds the gates, but not what an LSTM's third activation makes of the cell.
+            call.needs_later_opset("Attribute `clip' is not supported.")
             functions = [f if op == "LSTM" and i % 3 == 2 else _clipped(f, clip) for i, f in enumerate(functions)]
         x = x.transpose(0, 1) if layout else x
         _check_lengths(lengths, x)
@@ -139,8 +142,8 @@ def _layer(op: str, gates: int, defaults: list[str], make_cell: Callable[..., Ce
         for index in range(count):
             own = functions[index * len(defaults) : (index + 1) * len(defaults)]
             input_bias, recurrence_bias = bias[index].chunk(2)
-            if op != "GRU":  # Then both are added to the same sum, which can be done once for all time steps.
-                input_bias = input_bias + recurrence_bias
+            if op != "GRU":  # Then both are added to the same sum, so they can be added to each other first.
+                input_bias, recurrence_bias = None, input_bias + recurrence_bias
             cell = make_cell(
                 _Direction(index, recurrence[index], recurrence_bias, own),
                 peepholes,
@@ -194,7 +197,7 @@ def _reversed(x: Tensor, lengths: Tensor | None) -> Tensor:
 
 def _rnn_cell(direction: _Direction, *_: Any) -> Cell:
     (f,) = direction.activations
-    return lambda x, states: [f(x + F.linear(states[0], direction.recurrence))]
+    return lambda x, states: [f(x + F.linear(states[0], direction.recurrence, direction.recurrence_bias))]
 
 
 def _gru_cell(direction: _Direction, _: Any, linear_before_reset: int) -> Cell:
@@ -222,7 +225,7 @@ def _lstm_cell(direction: _Direction, peepholes: Tensor | None, input_forget: in
 
     def cell(x: Tensor, states: list[Tensor]) -> list[Tensor]:
         h, c = states
-        enter, leave, keep, candidate = (x + F.linear(h, direction.recurrence)).chunk(4, -1)
+        enter, leave, keep, candidate = (x + F.linear(h, direction.recurrence, direction.recurrence_bias)).chunk(4, -1)
         enter = peep(enter, 0, c)
         c = (1 - enter if input_forget else peep(keep, 2, c)) * c + enter * g(candidate)
         return [peep(leave, 1, c) * squash(c), c]
@@ -259,5 +262,5 @@ def packed_lstm(
         _Direction(0, matrix[:, inputs:].contiguous(), shift, [torch.sigmoid, torch.tanh, torch.tanh]), None, 0
     )
     states = list((x.new_zeros(2, batch, size) if initial is None else initial).unbind())
-    y, (h, c) = _over_time(cell, F.linear(x, matrix[:, :inputs].contiguous(), shift), states, lengths)
+    y, (h, c) = _over_time(cell, F.linear(x, matrix[:, :inputs].contiguous()), states, lengths)
     return y if output_full_sequence else h, c

@@ -225,6 +225,8 @@ def max_pool(
 ) -> Any:
     window = Window.over(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
     rank, extra = len(kernel_shape), window.overhang(ceil_mode)
+    if max(window.dilations) > 1:
+        call.needs_later_opset("Dilations of value other than 1 are currently not supported.")
     lowest = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
     if x.is_floating_point() and rank <= 3 and not call.wants(1):
         pool = getattr(F, f"max_pool{rank}d")
