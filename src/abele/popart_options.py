@@ -28,7 +28,7 @@ _HONOURED = [
     honoured("enableStochasticRounding", False, "Applies to updates of float16 weights; other ops round to nearest."),
     honoured("enableLoadAndOffloadRNGState", False, "Allows `getRNGState` and `setRNGState`."),
     honoured("groupNormStridedChannelGrouping", False, "Group normalisation takes every n-th channel as a group."),
-    honoured("syntheticDataMode", enums.SyntheticDataMode.Off, "Inputs are generated, and no anchor is written."),
+    honoured("syntheticDataMode", enums.SyntheticDataMode.Off, "Inputs are generated once, and the host gives none."),
     honoured("disableGradAccumulationTensorStreams", False, "Saved models leave out gradient accumulators."),
     honoured("disableOptimizerStateTensorStreams", False, "Saved models leave out the optimizer's state."),
     honoured("createImplicitPipeliningFwdOnlyProgram", False, "Allows `run('implicitPipeliningFwdOnly', stepio)`."),

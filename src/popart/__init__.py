@@ -11,14 +11,9 @@ from abele.frontends.popart.diagnostics import (
     DebugContext,
     DebugInfo,
     Logger,
-    OpDefinition,
-    OperatorIdentifier,
     SourceLocation,
     closePoplarDebugInfo,
     getLogger,
-    getSupportedOperations,
-    getSupportedOperationsDefinition,
-    getUnsupportedOperations,
     initializePoplarDebugInfo,
     packageHash,
     versionNumber,
@@ -42,6 +37,13 @@ from abele.frontends.popart.errors import (
 from abele.frontends.popart.graphcore_ops import AiGraphcoreOpset1
 from abele.frontends.popart.names import PREFIX_FUNCTIONS as _PREFIX_FUNCTIONS
 from abele.frontends.popart.onnx_ops import onnx_opset as _onnx_opset
+from abele.frontends.popart.op_catalogue import (
+    OpDefinition,
+    OperatorIdentifier,
+    getSupportedOperations,
+    getSupportedOperationsDefinition,
+    getUnsupportedOperations,
+)
 from abele.frontends.popart.optimizers import (
     SGD,
     Adam,

@@ -1,6 +1,6 @@
 """The mistakes in options and annotations that PopART refuses when it creates a session."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from abele.fates import nearest
 from abele.frontends.popart import names
@@ -8,7 +8,6 @@ from abele.frontends.popart.devices import DeviceInfo
 from abele.frontends.popart.errors import popart_exception, poplar_exception
 from abele.frontends.popart.optimizers import Optimizer
 from abele.frontends.popart.options import SessionOptions
-from abele.ir import TensorSpec
 from abele.onnx import Node
 from abele.popart_enums import (
     DeviceType,
@@ -131,6 +130,12 @@ def _check_loss_scaling(options: SessionOptions, optimizer: Optimizer | None) ->
     )
 
 
+def check_names(inputs_and_outputs: Iterable[str]) -> None:
+    for name in inputs_and_outputs:
+        for prefix in (prefix for prefix in (names.GRADIENT, names.UPDATED, names.RESTORED) if prefix in name):
+            raise popart_exception(f"Provided tensor {name} has an invalid name: clash with reserved prefix {prefix}")
+
+
 def placed_nodes(nodes: Iterable[Node], needed: Collection[str], variable: Iterable[str]) -> list[Node]:
     """The nodes that would stand on an IPU: those that are needed, less those that are computed while compiling."""
     varying, placed = set(variable), []
@@ -175,6 +180,8 @@ def _check_pipeline(nodes: Sequence[Node], options: SessionOptions, batches: int
             f"Pipelining requires more than 1 IPU (currently {count}) and the 'virtualGraphMode' session option "
             f"to not be VirtualGraphMode::Off (currently VirtualGraphMode::{mode.name})."
         )
+    for node, ipu in ipus.items():
+        _check_callee(node, ipu)
     stages = {node: node.attributes[names.PIPELINE_STAGE] for node in nodes if names.PIPELINE_STAGE in node.attributes}
     if stages and (missing := [node for node in nodes if node not in stages]):
         raise popart_exception(f"Only some ops have had their pipeline stage set. These lack one: {_listed(missing)}.")
@@ -206,18 +213,18 @@ def _check_pipeline(nodes: Sequence[Node], options: SessionOptions, batches: int
         )
 
 
-def check_serialized_matmuls(nodes: Iterable[Node], specs: Mapping[str, TensorSpec]) -> None:
-    for node in nodes:
-        if node.op == "MatMul" and (mode := node.attributes.get("__serialize_matmul_mode")):
-            left, right = (specs[name].shape for name in node.inputs)
-            sizes = {"input_channels": (1, *left)[-2], "reducing_dim": left[-1], "output_channels": right[-1]}
-            factor = node.attributes.get("__serialize_matmul_factor") or 1
-            if sizes.get(mode, 0) % factor:
-                raise popart_exception(
-                    f"Invalid serialisation factor {factor} for {mode.removesuffix('_dim').replace('_', ' ')} dim "
-                    f"{sizes[mode]}. {mode.removesuffix('_dim')} dim should be a multiple of the serialisation factor "
-                    f"in {node}."
-                )
+def _check_callee(caller: Node, ipu: int) -> None:
+    rule = "When pipelining, subgraph ops must have a virtual graph id"
+    for node in caller.callee.nodes if caller.callee and caller.subgraphs else ():
+        own, where = node.attributes.get(names.VIRTUAL_GRAPH), f'Op {node} in subgraph "{caller.name or caller.op}"'
+        if own is None and node.op != "Constant":
+            raise popart_exception(f"{where} does not have a virtual graph id. {rule} set.")
+        if own not in (None, ipu):
+            raise popart_exception(
+                f"The virtual graph id {own} for {where} does not match the virtual graph id {ipu} of the calling op. "
+                f"{rule} matching the calling op."
+            )
+        _check_callee(node, ipu)
 
 
 def check_device(nodes: Iterable[Node], options: SessionOptions, device: DeviceInfo) -> None:

@@ -1,19 +1,13 @@
-"""Logging, debug names, the version, and the list of supported ops."""
+"""Logging, debug names and the version."""
 
 import inspect
 import itertools
 import logging
 import os
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
-
-import onnx
 
 import abele
 from abele.frontends.popart.errors import needs_poplar, popart_exception
-from abele.frontends.popart.tensor_info import ONNX_TYPES
-from abele.onnx import has_op, supported_ops
-from abele.popart_enums import DataType
 
 _LEVELS = {"TRACE": 5, "DEBUG": 10, "INFO": 20, "WARN": 30, "ERR": 40, "ERROR": 40, "CRITICAL": 50, "OFF": 60}
 _log = logging.getLogger("popart")
@@ -125,62 +119,3 @@ def initializePoplarDebugInfo(filename: str, format: str = "json") -> None:
 
 def closePoplarDebugInfo() -> None:
     """There is never such a file open."""
-
-
-class OperatorIdentifier(NamedTuple):
-    domain: str
-    type: str
-    version: int
-
-
-class _Operand(NamedTuple):
-    name: str
-    supportedTensors: list[DataType]
-    constant: bool = False
-
-
-class _Attribute(NamedTuple):
-    supportedValuesRegex: str = "*"
-
-
-@dataclass
-class OpDefinition:
-    """An op's inputs, outputs and attributes, as its ONNX schema gives them. Empty for an op without a schema."""
-
-    inputs: list[_Operand] = field(default_factory=list)
-    outputs: list[_Operand] = field(default_factory=list)
-    attributes: dict[str, _Attribute] = field(default_factory=dict)
-
-
-def _standard_schemas() -> list[onnx.defs.OpSchema]:
-    return [schema for schema in onnx.defs.get_all_schemas_with_history() if not schema.domain]
-
-
-def getSupportedOperations(includeInternal: bool = False) -> list[OperatorIdentifier]:
-    standard = [
-        ("ai.onnx", s.name, s.since_version) for s in _standard_schemas() if has_op("", s.name, s.since_version)
-    ]
-    others = [row for row in supported_ops() if row[0] not in ("", "ai.onnx")]
-    return sorted(OperatorIdentifier(*row) for row in (*standard, *others))
-
-
-def getUnsupportedOperations(opsetVersion: int) -> list[OperatorIdentifier]:
-    known = {schema.name for schema in _standard_schemas() if schema.since_version <= opsetVersion}
-    versions = {name: onnx.defs.get_schema(name, opsetVersion).since_version for name in sorted(known)}
-    return [OperatorIdentifier("ai.onnx", *row) for row in versions.items() if not has_op("", *row)]
-
-
-def getSupportedOperationsDefinition(includeInternal: bool = False) -> dict[OperatorIdentifier, OpDefinition]:
-    spelt = {f"tensor({onnx.TensorProto.DataType.Name(code).lower()})": kind for kind, code in ONNX_TYPES.items()}
-
-    def operands(formal: list[Any]) -> list[_Operand]:
-        return [_Operand(each.name, sorted(spelt[name] for name in each.types if name in spelt)) for each in formal]
-
-    def define(op: OperatorIdentifier) -> OpDefinition:
-        if op.domain != "ai.onnx":
-            return OpDefinition()
-        schema = onnx.defs.get_schema(op.type, op.version)
-        attributes = dict.fromkeys(schema.attributes, _Attribute())
-        return OpDefinition(operands(schema.inputs), operands(schema.outputs), attributes)
-
-    return {op: define(op) for op in getSupportedOperations(includeInternal)}

@@ -94,7 +94,10 @@ def translated(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, 
         try:
             return function(*args, **kwargs)
         except AbeleError as error:
-            raise popart_exception(str(error)) from error
+            translation = popart_exception(str(error))
+            for note in getattr(error, "__notes__", ()):
+                translation.add_note(note)
+            raise translation from error
 
     return call
 

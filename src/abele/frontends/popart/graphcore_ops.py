@@ -234,6 +234,7 @@ _OPS = {
     "subsample": _op("Subsample", 1, P("strides", integers), prepare=_check_strides),
     "tensorremap": _op("TensorRemap", (1, 2), P("remap_type", integer, 0), debug="debugPrefix"),
 }
+PUBLIC_TYPES = frozenset(op.type for op in _OPS.values())
 
 
 class AiGraphcoreOpset1(Opset):

@@ -1,8 +1,9 @@
 """ONNX models on disk, and initializers that are stored beside them."""
 
+import copy
 import os
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -97,8 +98,7 @@ def with_values(model: onnx.ModelProto, values: Mapping[str, np.ndarray], owners
 
     A value that is not an initializer yet becomes one. If its owner is stored externally, it joins it there.
     """
-    updated = onnx.ModelProto()
-    updated.CopyFrom(model)
+    updated = copy.deepcopy(model)
     graph, files = updated.graph, _by_file(updated)
     homes = {tensor.name: file for file, tensors in files.items() for tensor in tensors}
     initializers = {tensor.name: tensor for tensor in graph.initializer}
@@ -118,6 +118,15 @@ def with_values(model: onnx.ModelProto, values: Mapping[str, np.ndarray], owners
     return updated
 
 
+def without_values(model: onnx.ModelProto, names: Collection[str]) -> onnx.ModelProto:
+    """The model less the values of these initializers, which `with_values` puts back. `model` loses them too."""
+    for tensor in model.graph.initializer:
+        if tensor.name in names and not uses_external_data(tensor):
+            tensor.CopyFrom(TensorProto(name=tensor.name, raw_data=b"" if tensor.HasField("raw_data") else None))
+    # A message gives its memory back only as a whole.
+    return copy.deepcopy(model)
+
+
 def move_external_file(model: onnx.ModelProto, source: Source, target: Source) -> None:
     """Copy an external file, and make the model refer to the copy."""
     old, new = os.fsdecode(source), os.fsdecode(target)
@@ -129,8 +138,8 @@ def move_external_file(model: onnx.ModelProto, source: Source, target: Source) -
     tensors = _by_file(model).get(Path(old).resolve())
     if not tensors:
         raise popart_exception(f"No ONNX model initializers have external location set to '{old}'")
-    with open(old, "rb") as original, atomic_write(Path(new)) as copy:
-        shutil.copyfileobj(original, copy)
+    with open(old, "rb") as original, atomic_write(Path(new)) as duplicate:
+        shutil.copyfileobj(original, duplicate)
     trust_file(Path(new).resolve())
     for tensor in tensors:
         _entries(tensor)["location"].value = new

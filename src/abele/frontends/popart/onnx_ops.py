@@ -122,8 +122,10 @@ def _parameter(schema: OpSchema, attribute: OpSchema.Attribute) -> Parameter:
     default = onnx.helper.get_attribute_value(attribute.default_value) if attribute.default_value.type else None
     if isinstance(default, bytes):
         default = default.decode()
-    # A list is left to the schema, whose default may not fit: an RNN's names two activations, for two directions.
-    return Parameter(attribute.name, convert, None if isinstance(default, list) else default)
+    # An empty list leaves the attribute to the schema, except that reducing over no axis is not reducing over all.
+    if convert in (sig.integers, sig.reals, sig.texts):
+        default = None if schema.name.startswith("Reduce") else ()
+    return Parameter(attribute.name, convert, default)
 
 
 def _op(schema: OpSchema) -> Op:

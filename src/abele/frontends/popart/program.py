@@ -55,6 +55,7 @@ class Program:
         strategies = [flow.art(name).exchangeStrategy() for name in flow.anchors()]
         strategies += [self._setting(names.EXCHANGE_STRATEGY, name) for name in network.inputs]
         checks.check_options(options, optimizer, strategies)
+        checks.check_names([*network.inputs, *network.initializers, *network.outputs])
         if not optimizer and not flow.nAnchors():
             raise popart_exception("User must specify an anchor tensor when doing inference.")
 
@@ -64,6 +65,7 @@ class Program:
         self.watches: dict[str, Watch] = {}
         self.scalars: Tensors = {}
         self._to_loss = network.ancestors([loss]) if loss in network.names else set()
+        self._differentiable = network.differentiable(loss) if self._to_loss else set()
         unknown = [name for name in flow.anchors() if not self._add_anchor(name)]
         needed = self._to_loss | network.ancestors(self.values.values())
         self.variable_settings = {name: replicas.from_metadata(self.metadata, name) for name in network.weights}
@@ -76,9 +78,7 @@ class Program:
             raise popart_exception(
                 f"Could not find loss tensor '{loss}' in main graph tensors.{nearest(loss, network.names)}"
             )
-        for name in unknown:
-            raise popart_exception(f"Anchor tensor `{name}' not in Ir Tensors. {self._why_missing(name)}")
-        if network.nodes and not optimizer and not self.nodes and needed.issubset(network.inputs):
+        if network.nodes and not optimizer and not unknown and not self.nodes and needed.issubset(network.inputs):
             raise popart_exception("All operations in the main graph were pruned, nothing to compute")
 
         #: Every input of the model, and those of them that the anchors and the loss need.
@@ -94,7 +94,10 @@ class Program:
         self.seed = 0 if options.enableDistributedReplicatedGraphs else secrets.randbits(32)
         self.engine = self.make_engine(bool(optimizer))
         self.specs |= self.engine.outputs
-        checks.check_serialized_matmuls(self.nodes, self.specs)
+        if loss and self.specs[loss].dtype.is_floating_point:
+            unknown += [name for name in self.gradients if not self.specs[name].dtype.is_floating_point]
+        for name in unknown:
+            raise popart_exception(f"Anchor tensor `{name}' not in Ir Tensors. {self._why_missing(name)}")
 
     def _setting(self, key: str, name: str) -> int:
         value = self.metadata.get(f"{key}/{name}", "0")
@@ -129,7 +132,7 @@ class Program:
             self.watches[anchor] = Watch(kinds[prefix + separator], tensor)
         elif anchor in self.network.names:
             self.values[anchor] = anchor
-        elif prefix + separator == names.GRADIENT and tensor in self._to_loss:
+        elif prefix + separator == names.GRADIENT and tensor in self._differentiable:
             self.gradients[anchor] = tensor
         elif prefix + separator == names.RESTORED and tensor in self._to_loss and self.options.enablePipelining:
             self.values[anchor] = tensor
@@ -145,7 +148,7 @@ class Program:
         tensor = anchor.removeprefix(names.GRADIENT)
         if tensor not in self.network.names:
             return f"The model has no such tensor.{nearest(tensor, self.network.names)}"
-        return f"The loss does not depend on `{tensor}'." if self.optimizer else "Only a TrainingSession has gradients."
+        return f"No gradient reaches `{tensor}'." if self.optimizer else "Only a TrainingSession has gradients."
 
     def _mean_over(self) -> int:
         mean = self.options.accumulationAndReplicationReductionType == ReductionType.Mean
@@ -224,10 +227,9 @@ class Program:
         if backward:
             result.loss = tensors[self.loss]
             if result.loss.numel() > 1:
-                raise popart_exception(
-                    f"Loss tensor, '{self.loss}', must be a scalar tensor, and has shape {list(result.loss.shape)}. "
-                    "Reduce it, with aiGraphcore.identityloss for example."
-                )
+                error = popart_exception(f"Loss tensor, '{self.loss}', must be a scalar tensor")
+                error.add_note(f"Its shape is {list(result.loss.shape)}. Reduce it, as aiGraphcore.identityloss does.")
+                raise error
             result.gradients = {anchor: tensors[name] for anchor, name in gradients.items()}
             result.tracked = self._tracked(tensors) if self.options.automaticLossScalingSettings.enabled else ()
         return result

@@ -53,6 +53,7 @@ class _Session:
         shapes = inputShapeInfo or InputShapeInfo()
         self._program = Program(self._model, copy.copy(dataFlow), shapes, self._options, loss, copy.deepcopy(optimizer))
         self._engine = self._program.engine
+        self._model = model_files.without_values(self._model, self._program.state)
         self._streams, self._weights = Streams(self._program), HostWeights(self._program)
         self._prepared = False
         self._weights_sent = not (optimizer and self._model.graph.initializer)
@@ -135,7 +136,7 @@ class _Session:
             elif self._synthetic is None:
                 stepio._run(self._engine, self._streams)
             else:
-                self._engine.run(self._synthetic)
+                stepio._offer(self._engine.run(self._synthetic))
         except CallbackFailure as failure:
             raise failure.__cause__ or failure from None
         except (RuntimeError, IndexError, ArithmeticError) as error:

@@ -131,7 +131,7 @@ def _method(name: str, op: Op) -> Callable[..., Any]:
 
 
 def _bind(parameters: Sequence[Parameter], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The converted arguments by attribute name, without the optional ones that are unset or empty."""
+    """The converted arguments by attribute name, without optional ones that are unset, and texts at their default."""
     if len(args) > len(parameters):
         raise TypeError(f"It takes {len(parameters)} arguments, and got {len(args)}.")
     values = {}
@@ -139,13 +139,14 @@ def _bind(parameters: Sequence[Parameter], args: tuple[Any, ...], kwargs: dict[s
         value = args[index] if index < len(args) else kwargs.pop(name, default)
         if value is REQUIRED:
             raise TypeError(f"'{name}' is missing.")
-        if value is None and default is None:
+        if value is None and default in (None, ()):
             continue
         try:
             value = convert(value)
         except (TypeError, ValueError):
             raise TypeError(f"'{name}' cannot be {value!r}.") from None
-        if default is REQUIRED or not isinstance(value, list) or value:
+        unset = default == () and value == [] or isinstance(default, str) and value == default and convert is text
+        if not unset:
             values[attribute or name] = value
     if kwargs:
         raise TypeError(f"'{min(kwargs)}' is not a parameter, or was given twice.")

@@ -1,5 +1,6 @@
 """How the host's arrays reach a run and get its results."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -106,8 +107,10 @@ class Streams:
                 f"The tensor '{name}' has been provided as one of the inputs to the stepIO, but the model has no "
                 f"such input.{nearest(name, self.input_sizes)}"
             )
+        complaint = f"'{name}' is a weight, not an input: only writeWeights can change it."
         if array.size != self.program.specs[name].numel * self.batches * self.replicas:
-            raise popart_runtime_error(f"'{name}' is a weight, not an input. Change it with writeWeights.")
+            raise popart_runtime_error(complaint)
+        warnings.warn(f"{complaint} Its array is not used.", stacklevel=5)
 
     def _wrong_size(self, role: str, name: str, expected: int, array: np.ndarray) -> str:
         return (
@@ -139,6 +142,9 @@ class IStepIO:
     def _run(self, engine: Engine, streams: Streams) -> None:
         raise NotImplementedError
 
+    def _offer(self, results: Tensors) -> None:
+        """Take what is wanted of the anchors of a run on synthetic data, which asks nothing of the host."""
+
 
 class PyStepIO(IStepIO):
     """Arrays that hold a whole run's inputs and take its anchors."""
@@ -158,9 +164,10 @@ class PyStepIO(IStepIO):
         if self._exact:
             streams.check(inputs, outputs)
         if not (specs.keys() <= inputs.keys() and streams.anchor_sizes.keys() <= outputs.keys()):
-            role, missing = ("inputs", specs.keys() - inputs.keys()), streams.anchor_sizes.keys() - outputs.keys()
-            role, missing = role if role[1] else ("outputs", missing)
-            raise popart_runtime_error(f"No tensor {min(missing)} provided in PyStepIO's {role}")
+            if missing := specs.keys() - inputs.keys():
+                raise popart_runtime_error(f"No tensor {min(missing)} provided in PyStepIO's inputs")
+            missing = streams.anchor_sizes.keys() - outputs.keys()
+            raise popart_runtime_error(f"No tensor {min(missing)} provided in PyStepIO's outputs")
         if self._exact:
             results = engine.run({name: as_tensor(inputs[name], spec, name) for name, spec in specs.items()})
             for name, result in results.items():
@@ -170,6 +177,11 @@ class PyStepIO(IStepIO):
                 lambda name, _: as_tensor(self._next("input", name, specs[name].numel), specs[name], name),
                 lambda name, _, value: store(self._next("output", name, value.numel()), value, name),
             )
+
+    def _offer(self, results: Tensors) -> None:
+        for name, array in self._outputs.items():
+            if name in results and array.size == results[name].numel():
+                store(array, results[name], name)
 
     def _next(self, role: str, name: str, count: int) -> np.ndarray:
         flat = (self._inputs if role == "input" else self._outputs)[name].reshape(-1)
