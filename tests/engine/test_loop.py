@@ -11,6 +11,7 @@ from engine_models import INPUTS, batches, first_weights, gradients, mlp, optimi
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import abele
 from abele.errors import AbeleError, CompileError
@@ -84,6 +85,19 @@ def test_gradients_of_inputs_weights_and_intermediates():
     assert_close(engine.read_state()["idle"], w)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_torchs_checkpoints(reentrant):
+    def forward(state, inputs):
+        return Result(
+            {}, checkpoint(lambda h: (h * state["b"]).sin(), inputs["x"] * state["a"], use_reentrant=reentrant)
+        )
+
+    a, b, x = torch.randn(3, 2)
+    engine = Engine(Model(forward, {"a": a, "b": b}, VECTOR), StepConfig(), sgd("a", "b"))
+    engine.run({"x": x})
+    assert_close(engine.read_state(), {"a": a - (a * b * x).cos() * b * x, "b": b - (a * b * x).cos() * a * x})
+
+
 def summing(reads_values=False):
     def forward(state, inputs):
         before = state["total"].clone()
@@ -128,6 +142,17 @@ def test_python_follows_each_micro_batchs_branch():
     engine = Engine(model, StepConfig(2, 2), OptimizerSpec("adam", (Group(("a", "b")),)))
     engine.run({"x": torch.tensor([1.0, 1, 1, -1]).repeat_interleave(2)})
     assert [kinds["step"] for kinds in engine.read_optimizer_state().values()] == [2, 1]
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot be compiled")
+@pytest.mark.parametrize(
+    ("outputs", "phrase"),
+    [(lambda x: {"y": x[x > 0]}, "fixed shape"), (lambda x: {"y": x} if x[0] else {}, "different")],
+)
+def test_python_outputs_that_cannot_be_joined(outputs, phrase):
+    engine = Engine(Model(lambda _, inputs: Result(outputs(inputs["x"])), {}, VECTOR), StepConfig(2))
+    with pytest.raises(AbeleError, match=phrase):
+        engine.run({"x": torch.tensor([1.0, 1, 0, 1])})
 
 
 @pytest.mark.filterwarnings("ignore:.*cannot be compiled")

@@ -1,6 +1,7 @@
 """What a front end hands to the engine."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -31,6 +32,8 @@ class Result:
     state: Tensors = field(default_factory=dict)
     #: The tensors whose gradients automatic loss scaling keeps in range. If none, the float16 weights.
     tracked: tuple[torch.Tensor, ...] = ()
+    #: Entered around the backward pass, in which hooks and checkpoints may run the user's code again.
+    during_backward: Callable[[], AbstractContextManager[object]] = nullcontext
 
 
 @dataclass

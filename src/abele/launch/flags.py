@@ -59,7 +59,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--mpi-global-args", action="append", default=[], help="of these, only -x NAME[=VALUE] has an effect")
     add("--mpi-local-args", action="append", default=[], help="the same")
     add("--instance-mpi-local-args", action="append", default=[], help="the same for one instance, as INDEX:ARGS")
-    add("-x", dest="exports", action="append", default=[], metavar="NAME[=VALUE]", help="give all instances a variable")
     add("--executable-cache-path", help="where compiled code is cached")
     add("--process-placement", default="spread", help="'disabled' leaves instances free to use any core")
     add("--only-output-from-instance", type=_instances, action="extend", help="hide the other instances' output")
@@ -88,7 +87,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if flags.num_instances % len(flags.hosts):
         parser.error(f"{flags.num_instances} instances cannot be shared evenly by {len(flags.hosts)} hosts")
     try:
-        common = flags.exports + _exports(flags.mpi_global_args + flags.mpi_local_args)
+        common = _exports(flags.mpi_global_args + flags.mpi_local_args)
         own = [text.partition(":") for text in flags.instance_mpi_local_args]
         flags.variables = [
             _values(common + _exports([text for number, _, text in own if int(number) == index]))

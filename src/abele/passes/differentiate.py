@@ -1,6 +1,6 @@
 """The forward and backward pass over one micro-batch, as a function of slots."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -122,7 +122,8 @@ class _Step:
         if loss.dtype == torch.float16 and is_tracing():
             self.scale_limit = torch.finfo(loss.dtype).max
         tracked = list(result.tracked) if self.auto_scale else []
-        found = self._gradients(loss, [*weights.values(), *result.gradients.values(), *tracked], slots)
+        with result.during_backward():
+            found = self._gradients(loss, [*weights.values(), *result.gradients.values(), *tracked], slots)
         writes = {GRADIENT + name: found[id(weight)] for name, weight in weights.items() if id(weight) in found}
         if self.auto_scale:
             watched = [found[id(tensor)] for tensor in tracked if id(tensor) in found] or list(writes.values())
@@ -142,9 +143,32 @@ class _Step:
             seed = scaling.loss_scale(slots, self.scale_limit).to(loss.dtype).expand(loss.shape)
         else:
             seed = torch.ones_like(loss)
-        gradients = torch.autograd.grad(loss, list(sources.values()), seed, allow_unused=True)
+        gradients = _autograd(loss, list(sources.values()), seed)
         return {
             key: gradient.to_dense() if gradient.is_sparse else gradient
             for key, gradient in zip(sources, gradients, strict=True)
             if gradient is not None
         }
+
+
+def _autograd(loss: Tensor, sources: list[Tensor], seed: Tensor) -> Sequence[Tensor | None]:
+    if not _reenters_autograd(loss):
+        return torch.autograd.grad(loss, sources, seed, allow_unused=True)
+    for source in sources:
+        source.retain_grad()
+    loss.backward(seed)
+    return [source.grad for source in sources]
+
+
+def _reenters_autograd(loss: Tensor) -> bool:
+    """Whether a reentrant checkpoint lies on the way back. It calls `backward` itself, so the gradients that it
+    finds reach only the tensors' `grad` attributes."""
+    pending, seen = [loss.grad_fn], set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            if node.name().startswith("CheckpointFunction"):
+                return True
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return False

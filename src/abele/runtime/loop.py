@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from abele.errors import AbeleError
-from abele.ir import StepConfig, Tensors, TensorSpec, Watch, has_effect
+from abele.ir import CHANGED, StepConfig, Tensors, TensorSpec, Watch, has_effect
 from abele.ir.step import ACCUM, INPUT, OUTPUT, STATE
 from abele.optim import scaling
 from abele.passes.compose import all_nodes
@@ -57,7 +57,7 @@ class Loop:
         if self.in_blocks and isinstance(runner, Native):
             return self._run_blocks(runner, given)
         columns = {slot: columns for slot, _, _, columns in self.inputs.values()}
-        outputs = Outputs(self.config, None, given)
+        outputs = Outputs(self.config, unchanged=lambda name: given[INPUT + name][:, columns[INPUT + name]])
         self._run_singly(runner, lambda i, r: {slot: t[i, columns[slot][r]] for slot, t in given.items()}, outputs)
         return outputs.results
 
@@ -71,7 +71,7 @@ class Loop:
                     current[slot, columns[replica]] = self._check(name, given, dtype, shape[2:]).clone()
             return {slot: current[slot, columns[replica]] for slot, _, _, columns in self.inputs.values()}
 
-        self._run_singly(runner, inputs, Outputs(self.config, deliver, {}))
+        self._run_singly(runner, inputs, Outputs(self.config, deliver))
 
     def _check(self, name: str, inputs: Tensors, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
         tensor = inputs.get(name)
@@ -96,6 +96,8 @@ class Loop:
         config = self.config
 
         def collect(index: int, replica: int, values: Tensors) -> None:
+            if not self.step.routine:
+                outputs.check_names({slot for slot in values if not slot.startswith(OUTPUT + CHANGED)})
             for slot, value in values.items():
                 outputs.add(slot.removeprefix(OUTPUT), index, replica, value)
 

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from abele.errors import AbeleError
-from abele.ir import CHANGED, OutputMode, StepConfig, Tensors
-from abele.ir.step import INPUT
+from abele.ir import CHANGED, OutputMode, StepConfig, Tensors, TensorSpec
 from abele.optim.plan import widened
 
 Deliver = Callable[[str, int, Tensor], None]
@@ -35,13 +34,22 @@ def apply_mode(mode: OutputMode, values: Tensor) -> Tensor:
 class Outputs:
     """Takes each output of each micro-batch, and delivers those that are due."""
 
-    def __init__(self, config: StepConfig, deliver: Deliver | None, inputs: Tensors) -> None:
-        """Without `deliver`, they are kept in `results`. `inputs` are [micro-batches, groups, ...], by slot."""
-        self.config, self.deliver, self.inputs = config, deliver, inputs
+    def __init__(
+        self, config: StepConfig, deliver: Deliver | None = None, unchanged: Callable[[str], Tensor] | None = None
+    ) -> None:
+        """Without `deliver`, they are kept in `results`. `unchanged` gives all of an input's values."""
+        self.config, self.deliver, self.unchanged = config, deliver, unchanged
+        self.names: set[str] | None = None
         self.last = config.iterations * config.accumulation - 1
         self.sums: dict[tuple[str, int], Tensor] = {}
         self.results: Tensors = {}
         self._rows: Tensors = {}
+
+    def check_names(self, names: set[str]) -> None:
+        """A forward pass that runs as Python is free to return something else each time."""
+        if self.names not in (None, names):
+            raise AbeleError("The forward pass returns different outputs for different micro-batches of one call.")
+        self.names = names
 
     def add(self, name: str, index: int, replica: int, value: Tensor) -> None:
         mode, row = mode_of(name, self.config), index
@@ -61,30 +69,30 @@ class Outputs:
         if name not in self.results:
             self._start(name, mode, value)
         rows = self._rows[name]
-        _check_fixed(name, rows.shape[1:], value)
-        rows[row * self.config.replicas + replica].copy_(value)
+        target = rows[row * self.config.replicas + replica]
+        _check_fixed(name, target, value)
+        target.copy_(value)
 
     def _sum(self, name: str, replica: int, value: Tensor) -> Tensor:
+        if value.is_floating_point():
+            value = value.to(widened(value.dtype))
         if (name, replica) not in self.sums:
-            dtype = widened(value.dtype) if value.is_floating_point() else value.dtype
-            self.sums[name, replica] = torch.zeros_like(value, dtype=dtype)
-        _check_fixed(name, self.sums[name, replica].shape, value)
+            self.sums[name, replica] = torch.zeros_like(value)
+        _check_fixed(name, self.sums[name, replica], value)
         return self.sums[name, replica].add_(value)
 
     def _start(self, name: str, mode: OutputMode, value: Tensor) -> None:
         leading = leading_shape(mode, self.config)
         result = self.results[name] = torch.empty((*leading, *value.shape), dtype=value.dtype, device="cpu")
         self._rows[name] = result.flatten(0, 2)
-        if name.startswith(CHANGED):
+        if self.unchanged and name.startswith(CHANGED):
             # A forward pass that runs as Python need not change its input in every micro-batch.
-            given = self.inputs[INPUT + name.removeprefix(CHANGED)]
-            if given.numel() == result.numel():
-                result.copy_(given.reshape(result.shape))
+            result.copy_(self.unchanged(name.removeprefix(CHANGED)).view(result.shape))
 
 
-def _check_fixed(name: str, shape: torch.Size, value: Tensor) -> None:
-    if value.shape != shape:
+def _check_fixed(name: str, earlier: Tensor, value: Tensor) -> None:
+    if value.shape != earlier.shape or value.dtype != earlier.dtype:
         raise AbeleError(
-            f"Output {name!r} has shape {list(shape)} in one micro-batch and {list(value.shape)} in another, so they "
-            "cannot be returned together. Pad it to a fixed shape, or return only the final micro-batch."
+            f"Output {name!r} is {TensorSpec.of(earlier)} in one micro-batch and {TensorSpec.of(value)} in another, so "
+            "they cannot be returned together. Pad it to a fixed shape, or return only the final micro-batch."
         )

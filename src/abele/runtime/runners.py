@@ -117,7 +117,8 @@ class Python(Replay):
         users = generator.get_state()
         generator.manual_seed(mix(key, -1))
         try:
-            writes = self.step.function(slots | inputs)
+            # Through aliases, so that changing a buffer in place ties no autograd graph to the state itself.
+            writes = self.step.function({slot: value.detach() for slot, value in slots.items()} | inputs)
         finally:
             generator.set_state(users)
         for slot, value in inputs.items():

@@ -1,0 +1,93 @@
+"""A PopDist program that trains through both front ends on four replicas in all, however they are spread."""
+
+import sys
+
+import numpy as np
+import psutil
+import torch
+
+import horovod.torch as hvd
+import popart
+import popdist
+import popdist.popart
+import popdist.poptorch
+import poptorch
+
+ITERATIONS, ACCUMULATION, REPLICAS = 3, 2, 4
+
+
+def own_share(*shape):
+    """This instance's part of the same data."""
+    whole = torch.randn(ITERATIONS, ACCUMULATION, REPLICAS, *shape, generator=torch.Generator().manual_seed(0))
+    return whole.narrow(2, popdist.getReplicaIndexOffset(), popdist.getNumLocalReplicas()).contiguous()
+
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout(0.2), torch.nn.Linear(8, 4))
+
+    def forward(self, x):
+        return torch.nn.functional.mse_loss(self.layers(x), x)
+
+
+def through_poptorch():
+    options = popdist.poptorch.Options().deviceIterations(ITERATIONS).randomSeed(1)
+    options.Training.gradientAccumulation(ACCUMULATION)
+    torch.manual_seed(popdist.getInstanceIndex())
+    net = Net()
+    hvd.broadcast_parameters(net.state_dict(), root_rank=0)
+    model = poptorch.trainingModel(net, options, poptorch.optim.AdamW(net.parameters(), lr=0.01))
+    model(own_share(2, 4).view(-1, 4))
+    seen = torch.cat(list(poptorch.DataLoader(options, torch.arange(48), shuffle=True)))
+    assert hvd.allgather(seen).sort().values.tolist() == list(range(48))
+    return dict(net.state_dict())
+
+
+def through_popart():
+    builder = popart.Builder()
+    x = builder.addInputTensor(popart.TensorInfo("FLOAT", [2, 4]))
+    w = builder.addInitializedInputTensor(np.eye(4, dtype=np.float32))
+    product = builder.aiOnnx.matmul([x, w])
+    mixed = builder.aiOnnx.mul([builder.aiGraphcore.replicatedallreduce([product]), product])
+    loss = builder.aiGraphcore.l1loss([mixed], 0.1)
+    options = popart.SessionOptions()
+    options.enableGradientAccumulation, options.accumulationFactor = True, ACCUMULATION
+    popdist.popart.configureSessionOptions(options)
+    session = popart.TrainingSession(
+        builder.getModelProto(),
+        popart.DataFlow(ITERATIONS, [loss]),
+        loss,
+        popart.SGD({"defaultLearningRate": (0.05, True), "defaultMomentum": (0.5, True)}),
+        popdist.popart.getDevice(),
+        userOptions=options,
+    )
+    session.prepareDevice()
+    session.weightsFromHost()
+    session.run(popart.PyStepIO({x: own_share(2, 4).squeeze(2).numpy()}, session.initAnchorArrays()))
+    weights = {w: np.empty((4, 4), np.float32)}
+    session.weightsToHost()
+    session.readWeights(popart.PyWeightsIO(weights))
+    return {"popart": torch.from_numpy(weights[w])}
+
+
+def check_horovod():
+    rank, size = hvd.rank(), hvd.size()
+    assert hvd.allreduce(torch.tensor(float(rank))) == (size - 1) / 2
+    assert hvd.grouped_allreduce([torch.tensor(2)], op=hvd.Sum) == [2 * size]
+    assert hvd.allgather(torch.full((rank + 1,), rank)).tolist() == [r for r in range(size) for _ in range(r + 1)]
+    assert hvd.broadcast(torch.tensor(rank), root_rank=size - 1) == size - 1
+    assert hvd.broadcast_object({"from": rank}) == {"from": 0}
+
+
+def train():
+    popdist.init()
+    check_horovod()
+    return through_poptorch() | through_popart()
+
+
+if __name__ == "__main__":
+    weights = train()
+    family = [psutil.Process(), psutil.Process().parent().parent()]
+    listening = {c.laddr.ip for process in family for c in process.net_connections() if c.status == "LISTEN"}
+    torch.save((weights, listening), f"{sys.argv[1]}/{popdist.getInstanceIndex()}.pt")
