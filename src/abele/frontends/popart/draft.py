@@ -29,7 +29,9 @@ class Draft:
     """A model, or with a `parent` a subgraph that sees the parent's tensors."""
 
     def __init__(self, model: onnx.ModelProto | None = None, parent: "Draft | None" = None) -> None:
-        self.model = model or onnx.ModelProto(ir_version=4, graph=onnx.GraphProto(name=new_graph_name()))
+        self.model = model or onnx.ModelProto(
+            ir_version=4, producer_name=model_files.PRODUCER, graph=onnx.GraphProto(name=new_graph_name())
+        )
         self.graph, self.parent = self.model.graph, parent
         self.root: Draft = parent.root if parent else self
         #: The name scopes that are open, and the annotations that new nodes get.

@@ -17,6 +17,8 @@ from abele.onnx import external_path, read_model, to_numpy, to_tensor, trust_fil
 from abele.runtime.saved import atomic_write
 
 Source = bytes | str | os.PathLike[str]
+#: Marks a model that the builder made, as opposed to one that it loaded.
+PRODUCER = "abele.popart"
 _INTEGER_FIELDS = {TensorProto.INT32: "int32_data", TensorProto.INT64: "int64_data"}
 
 
@@ -36,13 +38,22 @@ def make_tensor(array: np.ndarray, name: str = "") -> TensorProto:
     return tensor
 
 
+def _paired_halves(array: np.ndarray, name: str) -> TensorProto:
+    """Two values to an int32, where ONNX has one. The SDK saved trained weights so, and programs read them so."""
+    pairs = np.pad(array.ravel(), (0, array.size % 2)).view(np.int32)
+    return TensorProto(name=name, dims=array.shape, data_type=TensorProto.FLOAT16, int32_data=pairs.tolist())
+
+
 def to_array(tensor: TensorProto) -> np.ndarray:
     return to_numpy(to_tensor(tensor))
 
 
 def load(source: Source) -> onnx.ModelProto:
-    """Read a model. Its external files are checked, and named so that they are found without the model's folder."""
+    """Read a model, with float16 in the standard layout and external files named so as to be found from anywhere."""
     model, folder = read_model(source)
+    for tensor in model.graph.initializer:
+        if tensor.data_type == TensorProto.FLOAT16 and tensor.int32_data:
+            tensor.CopyFrom(make_tensor(to_array(tensor), tensor.name))
     if folder is not None:
         for tensor in _external_tensors(model.graph):
             path = external_path(tensor, folder)
@@ -110,8 +121,12 @@ def with_values(model: onnx.ModelProto, values: Mapping[str, np.ndarray], owners
             if home := homes.get(owners.get(name, "")):
                 files[homes.setdefault(name, home)].append(initializers[name])
         if name not in homes:
-            was_raw = initializers[name].HasField("raw_data")
-            initializers[name].CopyFrom(numpy_helper.from_array(array, name) if was_raw else make_tensor(array, name))
+            if array.dtype == np.float16 and model.producer_name == PRODUCER:
+                tensor = _paired_halves(array, name)
+            else:
+                was_raw = initializers[name].HasField("raw_data")
+                tensor = numpy_helper.from_array(array, name) if was_raw else make_tensor(array, name)
+            initializers[name].CopyFrom(tensor)
     for file, tensors in files.items():
         if any(tensor.name in values for tensor in tensors):
             _write_file(str(file), tensors, values)

@@ -28,7 +28,7 @@ def _converted(value: Any, default: Any) -> Any:
         raise TypeError
     if type(default) is int:
         return operator.index(value)
-    if isinstance(default, _Record):
+    if isinstance(default, _Record | CommGroup):
         if type(value) is not type(default):
             raise TypeError
         return copy.deepcopy(value)
@@ -197,7 +197,7 @@ def _switch(name: str) -> property:
 class Patterns:
     """Which of PopART's graph rewrites are on. Abele keeps the switches and optimises in its own way."""
 
-    __slots__ = ("_enabled",)
+    __slots__ = ("_checked", "_enabled")
 
     InPlace = _switch("InPlace")
     MatMulLhsGradOp = _switch("MatMulLhsGradOp")
@@ -218,6 +218,7 @@ class Patterns:
         if isinstance(chosen, PatternsLevel):
             usual = [name for name, row in PATTERNS.items() if row.default]
             chosen = ([], MANDATORY_PATTERNS, usual, PATTERNS)[chosen]
+        self._checked = True
         self._enabled = set(map(_known_pattern, chosen))
 
     def isPatternEnabled(self, pattern: str) -> bool:
@@ -233,8 +234,13 @@ class Patterns:
         return self
 
     def enableRuntimeAsserts(self, enable: bool) -> "Patterns":
-        """Inert: no graph here depends on a pattern, so there is no missing one to report."""
+        """With False, a session accepts patterns that lack a mandatory one."""
+        self._checked = enable
         return self
+
+    def _check(self) -> None:
+        if self._checked and (missing := MANDATORY_PATTERNS - self._enabled):
+            raise popart_exception(f"Pattern '{min(missing)}' must be enabled")
 
     def __repr__(self) -> str:
         return " ".join(sorted(self._enabled))

@@ -41,6 +41,7 @@ class _Session:
         dataFlow: DataFlow,
         deviceInfo: DeviceInfo,
         inputShapeInfo: InputShapeInfo | None,
+        patterns: Patterns | None,
         userOptions: SessionOptions | None,
         name: str,
         loss: str = "",
@@ -52,6 +53,8 @@ class _Session:
         self._options = copy.deepcopy(userOptions) or SessionOptions()
         shapes = inputShapeInfo or InputShapeInfo()
         self._program = Program(self._model, copy.copy(dataFlow), shapes, self._options, loss, copy.deepcopy(optimizer))
+        if patterns:
+            patterns._check()
         self._engine = self._program.engine
         self._model = model_files.without_values(self._model, self._program.state)
         self._streams, self._weights = Streams(self._program), HostWeights(self._program)
@@ -208,9 +211,8 @@ class _Session:
         """Save the model with the device's weights and optimizer state. A new session resumes from that file."""
         self._require_prepared("weightsToHost(const std::map<TensorId, MutableVoidData> &)")
         model = self._weights.as_model(self._model)
-        if any(map(onnx.external_data_helper.uses_external_data, model.graph.initializer)):
-            self._model = model
         model_files.save(model, filename)
+        self._model = model_files.without_values(model, {*self._program.state, *self._weights.extra_names()})
 
     @translated
     def updateExternallySavedTensorLocations(self, fromLocation: str, toLocation: str) -> None:
@@ -337,7 +339,7 @@ class InferenceSession(_Session):
         userOptions: SessionOptions | None = None,
         name: str = "inference",
     ) -> None:
-        super().__init__(fnModel, dataFlow, deviceInfo, inputShapeInfo, userOptions, name)
+        super().__init__(fnModel, dataFlow, deviceInfo, inputShapeInfo, patterns, userOptions, name)
         self._synced_version: int | None = self._engine.version
 
     @classmethod
@@ -385,7 +387,7 @@ class TrainingSession(_Session):
     ) -> None:
         if not isinstance(optimizer, Optimizer) or not isinstance(loss, str):
             raise TypeError("TrainingSession takes the name of the loss tensor, and an optimizer such as popart.SGD.")
-        super().__init__(fnModel, dataFlow, deviceInfo, inputShapeInfo, userOptions, name, loss, optimizer)
+        super().__init__(fnModel, dataFlow, deviceInfo, inputShapeInfo, patterns, userOptions, name, loss, optimizer)
 
     def getTensorIds(self) -> set[str]:
         return self._tensor_ids()

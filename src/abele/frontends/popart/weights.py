@@ -42,6 +42,11 @@ class HostWeights:
             return []
         return [weight for weight in self.engine.trained if _state_name(weight, "accl") not in self.owners]
 
+    def extra_names(self) -> list[str]:
+        """The tensors that training adds to a saved model."""
+        saved = not self.program.options.disableOptimizerStateTensorStreams
+        return [*(self.owners if saved else ()), *self.accumulators]
+
     def spec(self, name: str) -> TensorSpec | None:
         value = self.to_send.get(self.accumulators.get(name, name))
         return None if value is None else TensorSpec.of(value)
@@ -136,9 +141,8 @@ class HostWeights:
 
     def as_model(self, model: onnx.ModelProto) -> onnx.ModelProto:
         values = self.adopt_device_values()
-        if self.program.options.disableOptimizerStateTensorStreams:
-            values = {name: value for name, value in values.items() if name not in self.owners}
         values |= {name: torch.zeros_like(values[weight]) for name, weight in self.accumulators.items()}
+        values = {name: values[name] for name in (*self.program.state, *self.extra_names())}
         owners = {name: weight for name, (weight, _) in self.owners.items()} | self.accumulators
         return model_files.with_values(model, {name: to_numpy(value) for name, value in values.items()}, owners)
 
