@@ -1,6 +1,7 @@
 """A user's module as the engine's `forward(state, inputs)`."""
 
 import contextlib
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -90,11 +91,13 @@ class Capture:
             Placement.of(this).check(options, self.training)
         returned = {f"{RESULT}{index}": tensor for index, tensor in enumerate(outputs)}
         self.result, self.result_count = result, len(outputs)
+        # Checkpointed submodules run again in the backward pass, and must find the same weights.
+        during_backward = functools.partial(self._on_device, this, stand_ins)
         if names is None:
-            return Result(returned, loss)
+            return Result(returned, loss, during_backward=during_backward)
         names.check()
         self.names = names.all
-        return Result(returned | names.values, loss, names.gradients)
+        return Result(returned | names.values, loss, names.gradients, during_backward=during_backward)
 
     def _stand_in(self, weight: Weight, tensor: torch.Tensor) -> torch.Tensor:
         """The engine's tensor, made to behave as the module's own does."""
@@ -116,17 +119,19 @@ class Capture:
         return tensor
 
     @contextlib.contextmanager
+    def _on_device(self, this: context.Pass, stand_ins: Tensors) -> Iterator[None]:
+        tidy = no_tensors_left(self.module) if is_tracing() else contextlib.nullcontext()
+        with context.running(this), unchecked_distributions(), tidy, standing_in(self.weights, stand_ins):
+            yield
+
+    @contextlib.contextmanager
     def _surroundings(
         self, this: context.Pass, stand_ins: Tensors, names: TensorNames | None, first: bool
     ) -> Iterator[None]:
         options, target = self.options, device()
         replacements = {id(weight.tensor): stand_ins[name] for name, weight in self.weights.items()}
         with contextlib.ExitStack() as stack:
-            stack.enter_context(context.running(this))
-            stack.enter_context(unchecked_distributions())
-            if is_tracing():
-                stack.enter_context(no_tensors_left(self.module))
-            stack.enter_context(standing_in(self.weights, stand_ins))
+            stack.enter_context(self._on_device(this, stand_ins))
             if names and options._module_namescope_enabled:
                 stack.enter_context(module_scopes(dict(self.module.named_modules()), this.scopes))
             if target.type != "cpu":

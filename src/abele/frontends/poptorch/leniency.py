@@ -57,6 +57,8 @@ def call(function: Callable[..., Any], name: str, args: Arguments, kwargs: Keywo
         args = tuple(_real_device(argument, device) for argument in args)
     elif name == "ipu":
         return args[0].to(device)
+    elif name == "embedding" and kwargs.get("sparse"):
+        kwargs = kwargs | {"sparse": False}
     elif name == "one_hot" and kwargs.get("num_classes", args[1] if len(args) > 1 else -1) == -1:
         raise Error("OneHot num classes must be specified and must be constant. Pass num_classes to one_hot.")
     elif name == "bincount" and (counts := _fixed_bincount(*args, **kwargs)) is not None:

@@ -53,7 +53,7 @@ def standing_in(weights: Mapping[str, Weight], tensors: Mapping[str, torch.Tenso
     try:
         yield
         for kind, name, table, key, tensor in places:
-            if table.get(key) is None:
+            if key not in table or table[key] is None:
                 raise Error(f"{kind} {name} is removed from the model when calling the forward method.")
             if table[key] is not tensor:
                 raise Error(
