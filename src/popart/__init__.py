@@ -116,6 +116,7 @@ from abele.popart_enums import (
     VirtualGraphMode,
     WeightDecayMode,
 )
+from popart import builder, session, tensorinfo
 
 __version__ = versionString()
 defaultAiGraphcoreOpset = defaultAiOnnxMlOpset = 1

@@ -93,22 +93,22 @@ class Builder(Annotations):
         debugContext: Name = "",
     ) -> str:
         """Add an input: a `TensorInfo` or a type and a shape, then optionally `InputSettings` and a name."""
-        rest = [each for each in (tensorInfo, dataType, *args) if each is not None]
+        rest: list[Any] = [each for each in (tensorInfo, dataType, *args) if each is not None]
         if not rest or not isinstance(rest[0], TensorInfo):
             if shape is not None:
                 rest.insert(1, shape)
             rest[:2] = [TensorInfo(*rest[:2])]
         info = rest.pop(0)
-        settings = rest.pop(0) if rest and isinstance(rest[0], InputSettings) else settings or InputSettings()
+        stream: Any = rest.pop(0) if rest and isinstance(rest[0], InputSettings) else settings or InputSettings()
         if len(rest) > 1:
             raise TypeError(f"addInputTensor(): incompatible function arguments {rest}. One name may follow the type.")
         name = self._draft.new_name(debug_name(rest[0] if rest else debugContext) or "input")
-        stream = {
-            names.STREAM_MODE: int(settings.replicatedStreamMode()),
-            names.EXCHANGE_STRATEGY: int(settings.exchangeStrategy()),
+        metadata = {
+            names.STREAM_MODE: int(stream.replicatedStreamMode()),
+            names.EXCHANGE_STRATEGY: int(stream.exchangeStrategy()),
         }
         type = onnx.helper.make_tensor_type_proto(ONNX_TYPES[info.dataType()], info.shape())
-        self._draft.add_input(name, type, {key: value for key, value in stream.items() if value})
+        self._draft.add_input(name, type, {key: value for key, value in metadata.items() if value})
         return name
 
     def addUntypedInputTensor(self, debugContext: Name = "") -> str:
@@ -131,7 +131,8 @@ class Builder(Annotations):
     ) -> str:
         """Add a weight. With `VariableSettings` that make several groups, its first dimension counts the groups."""
         if not isinstance(variableSettings, VariableSettings):
-            variableSettings, debugContext = VariableSettings(), variableSettings or debugContext
+            debugContext = variableSettings or debugContext
+            variableSettings = VariableSettings()
         array = np.asarray(initVal)
         name = self._draft.new_name(debug_name(debugContext) or "init_input")
         plain = variableSettings == VariableSettings()

@@ -19,7 +19,7 @@ from abele.runtime.saved import atomic_write
 Source = bytes | str | os.PathLike[str]
 #: Marks a model that the builder made, as opposed to one that it loaded.
 PRODUCER = "abele.popart"
-_INTEGER_FIELDS = {TensorProto.INT32: "int32_data", TensorProto.INT64: "int64_data"}
+_INTEGER_FIELDS: dict[int, str] = {TensorProto.INT32: "int32_data", TensorProto.INT64: "int64_data"}
 
 
 def make_tensor(array: np.ndarray, name: str = "") -> TensorProto:

@@ -115,8 +115,12 @@ _PREPARE: dict[str, Callable[[Call], Call | None]] = {
 }
 
 
+def _type_name(attribute: OpSchema.Attribute) -> str:
+    return onnx.AttributeProto.AttributeType.Name(int(attribute.type))  # type: ignore[call-overload]
+
+
 def _parameter(schema: OpSchema, attribute: OpSchema.Attribute) -> Parameter:
-    convert = sig.type_code if (schema.name, attribute.name) == ("Cast", "to") else _CONVERTERS[attribute.type.name]
+    convert = sig.type_code if (schema.name, attribute.name) == ("Cast", "to") else _CONVERTERS[_type_name(attribute)]
     if attribute.required:
         return Parameter(attribute.name, convert)
     default = onnx.helper.get_attribute_value(attribute.default_value) if attribute.default_value.type else None
@@ -135,7 +139,7 @@ def _op(schema: OpSchema) -> Op:
             return Op("Constant", [value, sig.DEBUG], (0, 0))
         flag = Parameter("is_value_sparse", lambda flag: flag, False)
         return Op("Constant", [value, flag, sig.DEBUG], (0, 0), prepare=_dense_constant)
-    attributes = [a for a in schema.attributes.values() if a.name not in _HIDDEN and a.type.name in _CONVERTERS]
+    attributes = [a for a in schema.attributes.values() if a.name not in _HIDDEN and _type_name(a) in _CONVERTERS]
     parameters = [
         *([sig.ARGS] if schema.max_input else []),
         *([sig.NUM_OUTPUTS] if schema.min_output != schema.max_output else []),
@@ -151,7 +155,7 @@ class _SchemaOpset(Opset):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        _fill(type(self))
+        _fill(type(self))  # type: ignore[arg-type]
 
     @property
     def aiOnnx(self) -> "_SchemaOpset":
@@ -162,7 +166,7 @@ class _SchemaOpset(Opset):
 
 
 @functools.cache
-def _fill(opset: type[Opset]) -> None:
+def _fill(opset: Any) -> None:
     schemas = onnx.defs.get_all_schemas_with_history()
     usable = [schema for schema in schemas if schema.domain == opset.domain and schema.since_version <= opset.version]
     newest = {schema.name.lower(): schema for schema in sorted(usable, key=lambda schema: schema.since_version)}

@@ -1,5 +1,6 @@
 """Which ops there are, in the form that PopART lists them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -52,7 +53,7 @@ def getUnsupportedOperations(opsetVersion: int) -> list[OperatorIdentifier]:
 def getSupportedOperationsDefinition(includeInternal: bool = False) -> dict[OperatorIdentifier, OpDefinition]:
     spelt = {f"tensor({onnx.TensorProto.DataType.Name(code).lower()})": kind for kind, code in ONNX_TYPES.items()}
 
-    def operands(formal: list[Any]) -> list[_Operand]:
+    def operands(formal: Iterable[Any]) -> list[_Operand]:
         return [_Operand(each.name, sorted(spelt[name] for name in each.types if name in spelt)) for each in formal]
 
     def define(op: OperatorIdentifier) -> OpDefinition:

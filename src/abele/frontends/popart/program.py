@@ -52,7 +52,7 @@ class Program:
         self.metadata = {entry.key: entry.value for entry in model.metadata_props}
         self.network = network = Network(model)
         self.total_replicas = options.getGlobalReplicationFactor()
-        strategies = [flow.art(name).exchangeStrategy() for name in flow.anchors()]
+        strategies: list[int] = [flow.art(name).exchangeStrategy() for name in flow.anchors()]
         strategies += [self._setting(names.EXCHANGE_STRATEGY, name) for name in network.inputs]
         checks.check_options(options, optimizer, strategies)
         checks.check_names([*network.inputs, *network.initializers, *network.outputs])

@@ -87,7 +87,8 @@ class VariableSettings:
         groupSize: int | None = None,
         mode: VariableRetrievalMode | None = None,
     ) -> None:
-        given = [x for x in (*args, sharedVariableDomain_, stride, groupSize, retrievalMode_, mode) if x is not None]
+        offered = (*args, sharedVariableDomain_, stride, groupSize, retrievalMode_, mode)
+        given: list[Any] = [each for each in offered if each is not None]
         has_mode = given and isinstance(given[-1], VariableRetrievalMode)
         self._mode: VariableRetrievalMode = given.pop() if has_mode else VariableRetrievalMode.OnePerGroup
         self._type: CommGroupType | None = None

@@ -1,0 +1,5 @@
+"""Where the SDK defines `Builder`."""
+
+from abele.frontends.popart.builder import Builder
+
+__all__ = ["Builder"]
