@@ -2,6 +2,7 @@
 
 from abele.frontends.poptorch.profiling import (
     Graph,
+    HeatmapDouble,
     Series,
     TraceChannel,
     Tracepoint,
@@ -18,6 +19,7 @@ from abele.frontends.poptorch.profiling import (
 
 __all__ = [
     "Graph",
+    "HeatmapDouble",
     "Series",
     "TraceChannel",
     "Tracepoint",

@@ -1,7 +1,8 @@
 """The switches that make torch pick ops of one kernel library."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -18,8 +19,8 @@ def generic_kernels() -> Iterator[None]:
     for _, put in switches:
         put(False)
     try:
-        # A function under torch.compile must show its ops.
-        with torch.compiler.set_stance("force_eager"):
+        # A function under torch.compile must show its ops. There is none unless Dynamo, which is slow to load, is here.
+        with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext():
             yield
     finally:
         for (_, put), value in zip(switches, before, strict=True):

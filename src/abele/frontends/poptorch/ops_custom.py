@@ -23,17 +23,39 @@ class CPU:
 
     def __init__(self, layer_to_call: Callable[..., Any], ID: str) -> None:
         self._layer_to_call, self._ID = layer_to_call, ID
+        #: The shapes of the tensors in the latest call.
+        self.in_shapes: list[torch.Size] | None = None
+        self.out_shapes: list[torch.Size] | None = None
+        #: The buffers of `execute`. A compiled model does not use them: it passes new tensors each time.
+        self.inputs: list[torch.Tensor] | None = None
+        self.outputs: list[torch.Tensor] | None = None
         if isinstance(layer_to_call, torch.nn.Module):
             layer_to_call.requires_grad_(False)
 
     @poptorch_errors
     def __call__(self, *input: Any, **kwargs: Any) -> Any:
-        if not context.isRunningOnIpu():
+        tensors = tensors_in((input, kwargs))
+        if context.isRunningOnIpu():
+            call = _HostFunction(self._layer_to_call, (input, kwargs))
+            results = ops.host_call(call, tensors, f"poptorch.CPU op {self._ID!r}")
+            result = with_tensors(call.result, results)
+        else:
             result = self._layer_to_call(*input, **kwargs)
-            return list(result) if isinstance(result, tuple) else result
-        call = _HostFunction(self._layer_to_call, (input, kwargs))
-        results = ops.host_call(call, tensors_in((input, kwargs)), f"poptorch.CPU op {self._ID!r}")
-        return with_tensors(call.result, results)
+        self.in_shapes, self.out_shapes = ([x.shape for x in group] for group in (tensors, tensors_in(result)))
+        return list(result) if type(result) is tuple else result
+
+    def registerPersistentData(self) -> None:
+        """Make `inputs` and `outputs`: zeros in the shapes of the latest call."""
+        if self.in_shapes is None or self.out_shapes is None:
+            raise Error(f"poptorch.CPU op {self._ID!r} has no shapes until it has been called.")
+        self.inputs, self.outputs = list(map(torch.zeros, self.in_shapes)), list(map(torch.zeros, self.out_shapes))
+
+    def execute(self) -> None:
+        """Call the function on `inputs`, and copy its results to `outputs`."""
+        if self.inputs is None or self.outputs is None:
+            raise Error(f"poptorch.CPU op {self._ID!r} has no buffers until registerPersistentData has been called.")
+        for buffer, result in zip(self.outputs, tensors_in(self._layer_to_call(*self.inputs)), strict=True):
+            buffer.copy_(result)
 
 
 class _HostFunction:
@@ -46,8 +68,7 @@ class _HostFunction:
     def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         args, kwargs = with_tensors(self.arguments, tensors)
         with context.running(None):
-            result = self.function(*args, **kwargs)
-        self.result = list(result) if isinstance(result, tuple) else result
+            self.result = result = self.function(*args, **kwargs)
         _check_only_tensors(result)
         return tensors_in(result)
 

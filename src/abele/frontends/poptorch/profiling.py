@@ -3,10 +3,11 @@
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import numpy as np
 from torch.profiler import record_function
 
 T = TypeVar("T")
@@ -137,6 +138,17 @@ class Series:
 
     def add(self, value: float) -> None:
         Tracepoint.event(self.channel, f"{self.name} = {value} {self.unit}".rstrip())
+
+
+class HeatmapDouble:
+    """A histogram over time. Each `add` is a mark in the trace, with the counts of its bins in its name."""
+
+    def __init__(self, name: str, bins: Sequence[float], unit: str = "") -> None:
+        self._channel, self._bins, self._unit = TraceChannel(name), list(bins), unit
+
+    def add(self, values: Sequence[float]) -> None:
+        counts = np.histogram(values, self._bins)[0].tolist()
+        Tracepoint.event(self._channel, f"{counts} from {self._bins[0]} to {self._bins[-1]} {self._unit}".rstrip())
 
 
 class Channel:

@@ -1,0 +1,68 @@
+"""The `abele` command."""
+
+import argparse
+import io
+import json
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import abele
+from abele.cli.findings import Finding, Kind
+from abele.errors import AbeleError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="abele", description="Run PopTorch and PopART programs without an IPU.")
+    parser.add_argument("--version", action="version", version=f"abele {abele.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    check = commands.add_parser(
+        "check",
+        help="list what in a project will not run as it did on an IPU",
+        description="Read a project, without running it, and list what will not run as it did on an IPU.",
+        epilog="The exit status is 0 if only inert options were found, 1 for any other finding, 2 for a usage error.",
+    )
+    check.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="a file or a folder")
+    info = commands.add_parser("info", help="show the device, the compiler, the backend and the cache")
+    for command in (check, info):
+        command.add_argument("--json", action="store_true", help="print JSON")
+    options = parser.parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # File names need not be valid text.
+    try:
+        return _check(options.paths, options.json) if options.command == "check" else _info(options.json)
+    except AbeleError as error:
+        parser.exit(2, f"abele: {error}\n")
+
+
+def _check(paths: list[Path], as_json: bool) -> int:
+    for path in paths:
+        if not path.exists():
+            raise AbeleError(f"There is no file or folder {path}.")
+    from abele.cli.project import check_project  # It loads torch, which `--help` should not wait for.
+
+    files, findings = check_project(paths)
+    if not files and not findings:
+        raise AbeleError(f"There is no Python, notebook or C++ file in {', '.join(map(str, paths))}.")
+    runs = all(finding.kind is Kind.INERT for finding in findings)
+    if as_json:
+        print(json.dumps({"files": files, "ok": runs, "findings": list(map(asdict, findings))}, indent=2))
+    else:
+        print(*findings, _summary(files, findings, runs), sep="\n")
+    return 0 if runs else 1
+
+
+def _summary(files: int, findings: list[Finding], runs: bool) -> str:
+    counts = Counter(finding.kind for finding in findings)
+    tally = ", ".join(f"{counts[kind]} {kind}" for kind in Kind if counts[kind]) or "no findings"
+    return f"Read {files} file{'s' * (files != 1)}: {tally}." + " Nothing found needs a change." * runs
+
+
+def _info(as_json: bool) -> int:
+    from abele.cli.info import describe
+
+    facts, valid = describe()
+    print(json.dumps(facts, indent=2) if as_json else "\n".join(f"{name:<10}{fact}" for name, fact in facts.items()))
+    return 0 if valid else 1

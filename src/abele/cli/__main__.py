@@ -1,0 +1,5 @@
+import sys
+
+from abele.cli import main
+
+sys.exit(main())

@@ -1,0 +1,238 @@
+"""Finds the uses of Graphcore's names in the Python of one file."""
+
+import ast
+import importlib
+import inspect
+import re
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+from abele.cli.findings import Kind
+from abele.cli.knowledge import ABSENT_MODULES, PACKAGES, PORTING, REFUSED_CALLS
+from abele.fates import Fate, Option, OptionTable, nearest
+from abele.frontends.poptorch.ops_custom import BUILT_IN
+from abele.frontends.poptorch.option_fates import ENVIRONMENT, OPTIONS, POPART_OPTIONS
+from abele.popart_options import PATTERNS, SESSION_OPTIONS
+
+#: The line, kind, name and remedy.
+Note = tuple[int, Kind, str, str]
+OpKey = tuple[Any, Any, Any]
+
+_SETTERS = {name.rpartition(".")[2]: row for name, row in OPTIONS.items()}
+_UNKNOWN = object()
+#: Variables that hold one of these are followed. Making one has no side effect.
+_FOLLOWED = ("poptorch.Options", "popart.SessionOptions", "popart.Builder")
+#: The arguments that give a custom op's domain, name and version: their position and keyword.
+_OP_CALLS = {
+    "custom_op": ((2, "domain"), (1, "name"), (3, "domain_version")),
+    "customOp": ((2, "domain"), (0, "opName"), (1, "opVersion")),
+    "register_op": ((0, "domain"), (1, "name"), (2, "version")),
+}
+
+
+class FileChecker:
+    """Takes a file's cells in order; a script is one cell. Names are followed across the file, without scopes."""
+
+    def __init__(self) -> None:
+        self.registered: set[OpKey] = set()
+        #: The custom op that each note of kind PORT is about. Another file may turn out to register it.
+        self.ops: dict[Note, OpKey] = {}
+        self._imports: dict[str, str] = {}
+        self._objects: dict[str, Any] = {}
+        self._constants: dict[str, Any] = {}
+        self._shadowed: set[str] = set()
+
+    def check(self, tree: ast.Module) -> list[Note]:
+        nodes = list(ast.walk(tree))
+        notes = [note for node in nodes if isinstance(node, ast.Import | ast.ImportFrom) for note in self._import(node)]
+        self._follow_variables(nodes)
+        inner = {id(node.value) for node in nodes if isinstance(node, ast.Attribute)}
+        for node in nodes:
+            if isinstance(node, ast.Attribute) and id(node) not in inner:
+                notes += self._attribute(node)
+            elif isinstance(node, ast.Call):
+                notes += self._call(node)
+            elif isinstance(node, ast.Assign):
+                notes += self._assignment(node)
+            elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value in ENVIRONMENT:
+                notes += _fate(node.lineno, ENVIRONMENT[node.value], _UNKNOWN)
+        return sorted(set(notes))
+
+    def _uses(self, package: str) -> bool:
+        return any(path.partition(".")[0] == package for path in self._imports.values())
+
+    def _import(self, node: ast.Import | ast.ImportFrom) -> Iterator[Note]:
+        if isinstance(node, ast.ImportFrom) and node.level:
+            return
+        for alias in node.names:
+            path = f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
+            absent = next((name for name in ABSENT_MODULES if f"{path}.".startswith(f"{name}.")), None)
+            if absent:
+                yield node.lineno, Kind.MISSING, absent, ABSENT_MODULES[absent]
+            elif (root := path.partition(".")[0]) in PACKAGES:
+                if alias.name == "*":
+                    module = _find(path.removesuffix(".*"))
+                    self._imports |= {name: f"{node.module}.{name}" for name in getattr(module, "__all__", ())}
+                elif isinstance(node, ast.Import) and not alias.asname:
+                    self._imports[root] = root
+                else:
+                    self._imports[alias.asname or alias.name] = path
+                yield from _missing(alias.lineno, importlib.import_module(root), path.removesuffix(".*").split("."))
+
+    def _follow_variables(self, nodes: list[ast.AST]) -> None:
+        """A name counts only if everything that is assigned to it agrees."""
+        values: dict[str, list[ast.AST | None]] = {}
+        given = {
+            id(target): node.value for node in nodes if isinstance(node, ast.Assign) for target in node.targets
+        } | {id(node.target): node.value for node in nodes if isinstance(node, ast.AnnAssign)}
+        for node in nodes:
+            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                values.setdefault(node.id, []).append(given.get(id(node)))
+            elif isinstance(node, ast.arg):
+                values.setdefault(node.arg, []).append(None)
+        for name, assigned in values.items():
+            made = {self._path(value.func) if isinstance(value, ast.Call) else None for value in assigned}
+            self._objects.pop(name, None)
+            if len(made) == 1 and (maker := made.pop()) in _FOLLOWED:
+                self._objects[name] = _find(maker)()
+            only = assigned[0] if len(assigned) == 1 else None
+            self._constants[name] = only.value if isinstance(only, ast.Constant) else _UNKNOWN
+        # A parameter or a variable that is named like a package is something else.
+        self._shadowed = {name for name, assigned in values.items() if None in assigned}
+
+    def _path(self, node: ast.AST) -> str | None:
+        """The full name of an imported thing."""
+        root, *rest = _parts(node)
+        return ".".join([self._imports[root], *rest]) if root in self._imports else None
+
+    def _value(self, node: ast.AST | None) -> Any:
+        if isinstance(node, ast.Name):
+            return self._constants.get(node.id, _UNKNOWN)
+        try:
+            return ast.literal_eval(node)  # type: ignore[arg-type]
+        except (ValueError, TypeError):
+            return _UNKNOWN
+
+    def _attribute(self, node: ast.Attribute) -> Iterator[Note]:
+        root, *rest = _parts(node)
+        line = node.end_lineno or node.lineno
+        if root in self._objects:
+            yield from _missing(line, self._objects[root], [type(self._objects[root]).__name__, *rest])
+        elif root in self._imports and root not in self._shadowed and (owner := _find(self._imports[root])):
+            yield from _missing(line, owner, [self._imports[root], *rest])
+
+    def _call(self, node: ast.Call) -> Iterator[Note]:
+        *owners, name = _parts(node.func)
+        if not owners:
+            name = self._imports.get(name, name).rpartition(".")[2]
+        line = node.func.end_lineno or node.lineno
+        first, second = (node.args[i] if i < len(node.args) else None for i in range(2))
+        if name == "set" and owners[-1:] == ["_Popart"]:
+            yield from _named(line, POPART_OPTIONS, self._value(first), self._value(second))
+        elif name in _SETTERS and owners and (self._uses("poptorch") or _distinct(name)):
+            yield from _fate(line, _SETTERS[name], self._value(first))
+            if name == "setPatterns" and isinstance(first, ast.Dict):
+                for key in filter(None, first.keys):
+                    yield from (n for n in _named(key.lineno, PATTERNS, self._value(key), True) if n[1] is Kind.MISSING)
+        elif name in _OP_CALLS and (name != "custom_op" or self._path(node.func)):
+            yield from self._custom_op(line, node, name)
+        for package, refused in REFUSED_CALLS.items():
+            if name in refused and self._uses(package):
+                yield line, Kind.REFUSED, name, refused[name]
+
+    def _custom_op(self, line: int, node: ast.Call, function: str) -> Iterator[Note]:
+        keywords = {keyword.arg: keyword.value for keyword in node.keywords}
+        values = (node.args[i] if i < len(node.args) else keywords.get(word) for i, word in _OP_CALLS[function])
+        domain, name, version = (value if isinstance(value, str | int) else None for value in map(self._value, values))
+        if function == "register_op":
+            self.registered.add((domain, name, version))
+        elif not _is_built_in(domain, name, version):
+            label = f"{domain or '?'}::{name or '?'}" + (f" (version {version})" if version else "")
+            note = (line, Kind.PORT, f"custom op {label}", PORTING)
+            self.ops[note] = (domain, name, version)
+            yield note
+
+    def _assignment(self, node: ast.Assign) -> Iterator[Note]:
+        if not self._uses("popart"):
+            return
+        for target in node.targets:
+            root, *fields = _parts(target.value if isinstance(target, ast.Subscript) else target)
+            if root == "self" and len(fields) == 1:
+                continue
+            key = next((key for key in (".".join(fields[-n:]) for n in (2, 1)) if key in SESSION_OPTIONS), None)
+            if key:
+                value = _UNKNOWN if isinstance(target, ast.Subscript) else self._value(node.value)
+                yield from _fate(target.lineno, SESSION_OPTIONS[key], value)
+
+
+def _parts(node: ast.AST) -> list[str]:
+    """`["a", "b", "c"]` for `a.b.c`. A root that is not a name is empty."""
+    parts = []
+    while isinstance(node, ast.Attribute):
+        parts.append(node.attr)
+        node = node.value
+    return [node.id if isinstance(node, ast.Name) else "", *reversed(parts)]
+
+
+def _distinct(name: str) -> bool:
+    """Whether a method's name is long enough to be known for an option in a file that does not import poptorch."""
+    return len(re.findall("[A-Z]", name)) >= 2
+
+
+def _step(owner: Any, name: str) -> Any:
+    if isinstance(owner, ModuleType) and not hasattr(owner, name) and owner.__name__.partition(".")[0] in PACKAGES:
+        try:
+            return importlib.import_module(f"{owner.__name__}.{name}")
+        except ImportError:
+            return _UNKNOWN
+    try:
+        return getattr(owner, name, _UNKNOWN)
+    except Exception:  # A property that this object, made only to be looked at, cannot give.
+        return None
+
+
+def _find(path: str) -> Any:
+    root, *rest = path.split(".")
+    found: Any = importlib.import_module(root)
+    for name in rest:
+        if (found := _step(found, name)) is _UNKNOWN:
+            return None
+    return found
+
+
+def _missing(line: int, owner: Any, parts: list[str]) -> Iterator[Note]:
+    """Walk from `owner`, which is `parts[0]`, as far as the things met are Abele's own."""
+    for position, name in enumerate(parts[1:], 1):
+        home = owner.__name__ if isinstance(owner, ModuleType) else getattr(owner, "__module__", None) or ""
+        if home.partition(".")[0] not in (*PACKAGES, "abele") or inspect.isroutine(owner):
+            return
+        if (found := _step(owner, name)) is _UNKNOWN:
+            hint = nearest(name, (known for known in dir(owner) if not known.startswith("__")))
+            yield line, Kind.MISSING, ".".join(parts[: position + 1]), f"Abele has no such name.{hint}"
+            return
+        owner = found
+
+
+def _named(line: int, table: OptionTable, name: Any, value: Any) -> Iterator[Note]:
+    if isinstance(name, str) and name in table:
+        yield from _fate(line, table[name], value)
+    elif isinstance(name, str):
+        yield line, Kind.MISSING, name, f"There is no such {table.kind}.{nearest(name, table)}"
+
+
+def _fate(line: int, row: Option, value: Any) -> Iterator[Note]:
+    if row.fate is Fate.INERT:
+        note = row.note or "It only tuned the IPU's memory or scheduling."
+        yield line, Kind.INERT, row.name, f"{note} It can stay."
+    elif row.fate is Fate.REFUSED and value is _UNKNOWN:
+        yield line, Kind.REFUSED, row.name, f"Unless it is set to {row.default!r}, this is an error. {row.note}"
+    elif row.refuses(value):
+        yield line, Kind.REFUSED, row.name, row.note
+
+
+def _is_built_in(domain: Any, name: Any, version: Any) -> bool:
+    from abele.onnx import has_op  # Slow to import, and seldom needed.
+
+    known = isinstance(domain, str) and isinstance(name, str) and isinstance(version, int)
+    return known and ((domain, name, version) in BUILT_IN or has_op(domain, name, version))

@@ -1,0 +1,161 @@
+import json
+import textwrap
+
+import pytest
+
+import popart
+import poptorch
+from abele.cli import main
+from abele.cli.knowledge import REFUSED_CALLS
+
+
+@pytest.fixture
+def check(tmp_path, capsys):
+    """Writes the files, and gives the exit status and each finding's place, kind and name."""
+
+    def run(**files):
+        for name, content in files.items():
+            data = content if isinstance(content, bytes) else textwrap.dedent(content).lstrip().encode()
+            (tmp_path / ".".join(name.rsplit("_", 1))).write_bytes(data)
+        status = main(["check", "--json", str(tmp_path)])
+        findings = json.loads(capsys.readouterr().out)["findings"]
+        return status, [(*([f["cell"]] if f["cell"] else []), f["line"], f["kind"], f["name"]) for f in findings]
+
+    return run
+
+
+def notebook(*cells):
+    code = [{"cell_type": "code", "source": cell.splitlines(keepends=True)} for cell in cells]
+    return json.dumps({"cells": [{"cell_type": "markdown", "source": "import popxl"}, *code]})
+
+
+def test_inert_options_pass_and_nothing_is_run(check, tmp_path):
+    source = f"""
+        import poptorch as pt
+        open({str(tmp_path / "ran")!r}, "w")
+        options = pt.Options().deviceIterations(4)
+        options.Precision.setPartialsType(float)
+        options._Popart.set("outlineThreshold", 1.0)
+    """
+    expected = [(4, "inert", "Precision.setPartialsType"), (5, "inert", "outlineThreshold")]
+    assert check(train_py=source) == (0, expected)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_refused_and_missing_names(check):
+    source = """
+        import popxl.ops
+        import poptorch
+        from poptorch import optim, trainModel
+        from popart import SessionOptions
+        options = poptorch.Options()
+        options.Training.gradientAccumulaton(2)
+        options.Jit.traceModel(False)
+        options.Jit.traceModel(True)
+        options._Popart.set("outlineTreshold", 1.0)
+        optim.Lion(poptorch.OutputMode.All.name, poptorch.OutputMode.Some)
+        model.cycleCount()
+        session = SessionOptions()
+        session.enableOutlining = False
+        session.enableOutline = False
+    """
+    assert check(train_py=source) == (
+        1,
+        [
+            (1, "missing", "popxl"),
+            (3, "missing", "poptorch.trainModel"),
+            (6, "missing", "Options.Training.gradientAccumulaton"),
+            (8, "refused", "Jit.traceModel"),
+            (9, "missing", "outlineTreshold"),
+            (10, "missing", "poptorch.OutputMode.Some"),
+            (10, "missing", "poptorch.optim.Lion"),
+            (11, "refused", "cycleCount"),
+            (13, "inert", "enableOutlining"),
+            (14, "missing", "SessionOptions.enableOutline"),
+        ],
+    )
+
+
+def test_other_peoples_names_are_left_alone(check):
+    source = """
+        import poptorch
+        from .popxl import helper
+        def build(poptorch, options):
+            return poptorch.anything, options.whatever
+        options = poptorch.Options()
+        text = "poptorch.nonsense"  # poptorch.nonsense
+    """
+    assert check(train_py=source, other_py="report.getReport(); log.logDir('.')") == (0, [])
+
+
+def test_custom_ops_need_porting_unless_built_in_or_registered(check):
+    model = """
+        from poptorch import custom_op
+        DOMAIN = "my.ops"
+        custom_op([x], "Old", DOMAIN, 1, [x])
+        custom_op([x], "InPython", DOMAIN, 1, [x])
+        custom_op([x], "Relu", "ai.onnx", 6, [x])
+        builder.customOp(opName="InCpp", opVersion=2, domain=DOMAIN, inputs=[], attributes={})
+    """
+    _, findings = check(
+        model_py=model,
+        new_cpp='abele::Op<forward, gradient> op("my.ops", "InCpp", 2);',
+        old_cpp=b"// \xe9\r\n#include <popart/op.hpp>\r\n#include <poplar/Graph.hpp>",
+        ported_py='import abele\nabele.register_op("my.ops", "InPython", 1, abs)',
+    )
+    assert findings == [
+        (3, "port", "custom op my.ops::Old (version 1)"),
+        (2, "port", "C++ that includes popart/op.hpp"),
+    ]
+
+
+def test_notebooks(check):
+    cells = notebook(
+        "%pip install it's\nimport poptorch\nfiles = !ls \\\n  -l",
+        "%%bash\nimport popxl",
+        "def broken(:",
+        "%%time\nif True:\n    !echo\nx = (7\n  % poptorch.nonsense)\npoptorch.Options?",
+    )
+    status, findings = check(a_ipynb=cells)
+    assert status == 1
+    assert [finding[:3] for finding in findings] == [(4, 1, "unreadable"), (5, 5, "missing")]
+
+
+@pytest.mark.parametrize(
+    "source", [b"\xef\xbb\xbf# \r\nimport pva\r\n", b"# coding: latin-1 \xe9\nimport pva", b"x = '\\d'\rimport pva"]
+)
+def test_files_as_people_save_them(check, source):
+    assert check(a_py=source) == (1, [(2, "missing", "pva")])
+
+
+def test_unreadable_files_are_reported_and_the_rest_are_checked(check, tmp_path):
+    (tmp_path / "gone.py").symlink_to("nowhere")
+    (tmp_path / "env").mkdir()
+    (tmp_path / "env/pyvenv.cfg").touch()
+    (tmp_path / "env/library.py").write_text("import popxl")
+    _, findings = check(
+        a_py="\nprint 'x'\nprint 'y'", b_ipynb="[]", c_py=b"\0", d_py="x=" + "-" * 9999 + "1", z_py="import pva"
+    )
+    assert [finding[1] for finding in findings] == ["unreadable"] * 5 + ["missing"]
+
+
+def test_text_output_and_usage_errors(tmp_path, capsys):
+    (tmp_path / "a.py").write_text("import poptorch\npoptorch.inferenceModle(m)")
+    assert main(["check", str(tmp_path)]) == 1
+    assert capsys.readouterr().out.splitlines() == [
+        f"{tmp_path}/a.py:2: missing: poptorch.inferenceModle. Abele has no such name. Did you mean 'inferenceModel'?",
+        "Read 1 file: 1 missing.",
+    ]
+    with pytest.raises(SystemExit, match="2"):
+        main(["check", str(tmp_path / "absent")])
+
+
+@pytest.mark.parametrize(("package", "name"), [(p, name) for p, names in REFUSED_CALLS.items() for name in names])
+def test_what_is_listed_as_refused_really_refuses(package, name):
+    owners = {
+        "poptorch": (poptorch, poptorch.poptorch_core, poptorch.PoplarExecutor),
+        "popart": (popart, popart.TrainingSession),
+    }
+    function = next(getattr(owner, name) for owner in owners[package] if hasattr(owner, name))
+    with pytest.raises((poptorch.Error, popart.popart_exception, popart.popart_runtime_error)):
+        function(*[None] * (name != "registerGeometricCustomArgParsers"))
