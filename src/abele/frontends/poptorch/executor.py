@@ -207,10 +207,10 @@ class PoplarExecutor(Timed):
 
     @property
     def _executable_inputs(self) -> Arguments | None:
-        return self._executable and self._executable.arguments
+        return self._executable.arguments if self._executable else None
 
     def _abele_engine(self) -> Engine | None:
-        return self._executable and self._executable.engine
+        return self._executable.engine if self._executable else None
 
     def compilationTime(self) -> datetime.timedelta:
         """How long tracing and compiling took before the first call could run."""

@@ -118,7 +118,7 @@ def _keep_statistics(args: Arguments, kwargs: Keywords, wide_args: Arguments, wi
         own, wide = (
             (args[position], wide_args[position]) if position < len(args) else (kwargs.get(name), wide_kwargs.get(name))
         )
-        if own is not wide:
+        if own is not None and own is not wide:
             with torch.no_grad():
                 own.copy_(wide)
 
