@@ -19,6 +19,7 @@ from abele.ir import CHANGED, Grouping, Model, OutputMode, Result, StepConfig, T
 from abele.optim import Group, OptimizerSpec
 from abele.runtime import Engine, collectives
 
+only_native = pytest.mark.parametrize("backend", ["native"], indirect=True)
 VECTOR = {"x": TensorSpec((2,), torch.float32)}
 
 
@@ -55,8 +56,8 @@ def test_any_loop_matches_eager(iterations, accumulation, replicas, reduction, m
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(("accumulation", "replicas"), [(1, 1), (3, 2)])
-def test_native_loops_match_eager(accumulation, replicas, mode, monkeypatch):
-    monkeypatch.setenv("ABELE_BACKEND", "native")
+@only_native
+def test_native_loops_match_eager(accumulation, replicas, mode, backend):
     check_against_eager(4, accumulation, replicas, "mean", mode)
 
 
@@ -316,7 +317,7 @@ def test_bad_programs(monkeypatch):
 
 
 @pytest.fixture
-def native_after_ten(monkeypatch):
+def native_after_ten(backend, monkeypatch):
     from abele.backends import native
 
     monkeypatch.delenv("ABELE_BACKEND", raising=False)
@@ -324,6 +325,7 @@ def native_after_ten(monkeypatch):
     return native
 
 
+@only_native
 def test_auto_goes_native_when_the_steps_pay_for_it(native_after_ten):
     engine, data, used = Engine(mlp(), StepConfig(4), optimizer("adam")), batches(16, 1), []
     for start in range(0, 16, 4):
@@ -333,6 +335,7 @@ def test_auto_goes_native_when_the_steps_pay_for_it(native_after_ten):
     assert_close(engine.read_state(), train_eagerly(torch.optim.Adam, data)[0])
 
 
+@only_native
 def test_auto_warns_once_and_replays_if_compiling_fails(native_after_ten, monkeypatch):
     def fail(*arguments, **options):
         raise CompileError("there is no compiler")

@@ -167,7 +167,9 @@ def launch(flags: argparse.Namespace) -> int:
         # Torch takes a while to load. The instances start meanwhile, and wait in the listener's queue.
         from torch.distributed import TCPStore
 
-        _store = TCPStore(*address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+        _store = TCPStore(
+            address[0], address[1], is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
         for _ in instances:
             event = events.get()
             if isinstance(event, int) or event.process.returncode:

@@ -1,5 +1,6 @@
 """The engine under both front ends."""
 
+import dataclasses
 import os
 import threading
 import time
@@ -51,7 +52,7 @@ class Engine:
         """Trace the model, unless its `step` is given, and copy its state."""
         self.place = distributed.place() if config.distributed else distributed.Place()
         if config.distributed and self.place.size == 1:
-            config = StepConfig(**vars(config) | {"distributed": False})
+            config = dataclasses.replace(config, distributed=False)
         self.config, self.inputs, self.optimizer = config, dict(model.inputs), optimizer
         self.device, self.backend = distributed.device(), chosen_backend()
         #: Rises whenever the state may have changed.

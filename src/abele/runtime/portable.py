@@ -86,7 +86,8 @@ def encode(routine: Routine, store: Callable[[Tensor], str]) -> dict[str, Any]:
 
 
 def decode(data: dict[str, Any], tensors: Tensors, device: torch.device) -> Routine:
-    graph, nodes = fx.Graph(), []
+    graph = fx.Graph()
+    nodes: list[fx.Node] = []
 
     def value(item: Any) -> Any:
         if isinstance(item, list):

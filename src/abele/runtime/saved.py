@@ -113,7 +113,8 @@ class Saved:
         config = {name: value for name, value in manifest["config"].items() if name not in _LOCAL}
         tables = {"output_modes": OutputMode, "watch": Watch, "state_groups": Grouping, "input_groups": Grouping}
         config |= {table: {name: kind(*row) for name, row in config[table].items()} for table, kind in tables.items()}
-        self.config = StepConfig(**config | {"output_mode": OutputMode(*config["output_mode"])})
+        config["output_mode"] = OutputMode(*config["output_mode"])
+        self.config = StepConfig(**config)
 
     def _fetch(self, names: dict[str, str]) -> Tensors:
         return {name: self._tensors[stored] for name, stored in names.items()}

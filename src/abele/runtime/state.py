@@ -181,7 +181,8 @@ class DeviceState:
 
     def optimizer_writes(self, values: Mapping[str, Mapping[str, Tensor]]) -> Tensors:
         """Check optimizer state from the host, and give it by slot."""
-        known, writes = self.optimizer_slots(), {}
+        known = self.optimizer_slots()
+        writes: Tensors = {}
         for name, kinds in values.items():
             for kind, value in kinds.items():
                 if kind not in known.get(name, {}):
