@@ -73,7 +73,7 @@ class FileChecker:
             elif (root := path.partition(".")[0]) in PACKAGES:
                 if alias.name == "*":
                     module = _find(path.removesuffix(".*"))
-                    self._imports |= {name: f"{node.module}.{name}" for name in getattr(module, "__all__", ())}
+                    self._imports |= {name: f"{path[:-2]}.{name}" for name in getattr(module, "__all__", ())}
                 elif isinstance(node, ast.Import) and not alias.asname:
                     self._imports[root] = root
                 else:

@@ -1,8 +1,7 @@
 """The switches that make torch pick ops of one kernel library."""
 
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import torch
 
@@ -19,8 +18,8 @@ def generic_kernels() -> Iterator[None]:
     for _, put in switches:
         put(False)
     try:
-        # A function under torch.compile must show its ops. There is none unless Dynamo, which is slow to load, is here.
-        with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext():
+        # A function under torch.compile must show its ops.
+        with torch.compiler.set_stance("force_eager"):
             yield
     finally:
         for (_, put), value in zip(switches, before, strict=True):

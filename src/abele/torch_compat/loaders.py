@@ -1,6 +1,7 @@
 """The worker processes of torch's DataLoader."""
 
 import copy
+from typing import Any
 
 from torch.utils.data import DataLoader
 
@@ -13,9 +14,10 @@ def with_own_workers(loader: DataLoader, prefetch: int) -> DataLoader:
         vars(twin).update(num_workers=1, persistent_workers=True, worker_init_fn=None)
     start = twin._get_iterator
     # Torch only keeps hold of persistent workers, and we must be able to stop the others too.
-    vars(twin)["_started"] = started = []
+    started: list[Any] = []
+    vars(twin)["_started"] = started
 
-    def remember():  # type: ignore[no-untyped-def]
+    def remember() -> Any:
         started[:] = [start()]
         return started[0]
 

@@ -134,7 +134,8 @@ def _unchanged(item: Any) -> Any:
 
 
 def sample_count(loader: Any) -> int:
-    return len(loader.dataset if isinstance(loader.dataset, torch.utils.data.IterableDataset) else loader.sampler)
+    iterable = isinstance(loader.dataset, torch.utils.data.IterableDataset)
+    return len(loader.dataset if iterable else loader.sampler)
 
 
 def _last_line(error: Exception) -> str:

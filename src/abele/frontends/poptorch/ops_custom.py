@@ -127,7 +127,9 @@ def _gather_last(data: torch.Tensor, indices: torch.Tensor, axis: int = -1) -> t
 
 
 #: The custom ops that came with PopTorch and that programs call by name.
-BUILT_IN = {("poptorch.custom_ops", "FastGatherLastDim", 1): _gather_last}
+BUILT_IN: dict[tuple[str, str, int], Callable[..., torch.Tensor]] = {
+    ("poptorch.custom_ops", "FastGatherLastDim", 1): _gather_last
+}
 
 
 def _attribute(key: Any, value: Any) -> Any:
