@@ -52,6 +52,8 @@ class Network:
         self.inputs = {
             value.name: _declared(value) for value in model.graph.input if value.name not in self.initializers
         }
+        #: The inputs whose values decide a shape, which a model that is to run must give as initializers instead.
+        self.shape_inputs = [name for name in self.inputs if name in graph.static]
         constants = graph.static | (exported_constants(model, self.opsets) - graph.updated)
         self.weights = {name: value for name, value in self.initializers.items() if name not in constants}
         self.updated = graph.updated.intersection(self.weights)
@@ -182,8 +184,7 @@ def infer_node(
         ]:
             if value is not None and not isinstance(value, torch.Tensor):
                 raise Unknown(f"{node} gives a sequence, which has no shape.")
-            is_constant = value is None or id(value) in run.constants
-            results.append(value if is_constant else TensorSpec.of(value))
+            results.append(value if value is None or id(value) in run.constants else TensorSpec.of(value))
         return {}
 
     with torch.no_grad(), replicas(settings.replicas):

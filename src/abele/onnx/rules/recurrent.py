@@ -44,7 +44,8 @@ Cell = Callable[[Tensor, list[Tensor]], list[Tensor]]
 
 def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Activation]:
     """Each activation takes its parameters from the front of the two lists."""
-    pools, result = {"alpha": list(alphas), "beta": list(betas)}, []
+    pools = {"alpha": list(alphas), "beta": list(betas)}
+    result: list[Callable[..., Tensor]] = []
     for name in names:
         if name.lower() not in _ACTIVATIONS:
             raise AbeleError(f"Activation type '{name}' is not supported")
@@ -142,15 +143,14 @@ def _layer(op: str, gates: int, defaults: list[str], make_cell: Callable[..., Ce
         for index in range(count):
             own = functions[index * len(defaults) : (index + 1) * len(defaults)]
             input_bias, recurrence_bias = bias[index].chunk(2)
-            if op != "GRU":  # Then both are added to the same sum, so they can be added to each other first.
-                input_bias, recurrence_bias = None, input_bias + recurrence_bias
+            apart = op == "GRU"  # Otherwise both are added to the same sum, so they can be added to each other first.
             cell = make_cell(
-                _Direction(index, recurrence[index], recurrence_bias, own),
+                _Direction(index, recurrence[index], recurrence_bias if apart else input_bias + recurrence_bias, own),
                 peepholes,
                 input_forget or linear_before_reset,
             )
             backwards = index == 1 or direction in ("reverse", "backward")
-            inputs = F.linear(_reversed(x, lengths) if backwards else x, weights[index], input_bias)
+            inputs = F.linear(_reversed(x, lengths) if backwards else x, weights[index], input_bias if apart else None)
             y, states = _over_time(cell, inputs, [state[index] for state in initial], lengths)
             results.append((_reversed(y, lengths) if backwards else y, *states))
         y, *finals = (torch.stack(column) for column in zip(*results, strict=True))

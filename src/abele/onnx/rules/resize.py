@@ -1,7 +1,7 @@
 """Resize and Upsample. Each axis is a weighted sum of a few neighbours, worked out while compiling."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from abele.onnx.evaluate import Call
 from abele.onnx.files import checked_shape
 from abele.onnx.registry import graphcore, lowers
 
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
     "round_prefer_ceil": lambda x: np.floor(x + 0.5),
     "floor": np.floor,
@@ -112,11 +112,9 @@ def resize(
         indices, weights = _taps(sources, cubic_coeff_a if mode == "cubic" else None, min(scale, 1) if antialias else 1)
         weights = weights * ((indices >= 0) & (indices < size)) if exclude_outside else weights
         totals = weights.sum(1, keepdims=True)
-        weights = call.constant(
-            (weights / np.where(totals == 0, 1, totals)).reshape(*indices.shape, *trailing), x.dtype
-        )
+        shares = call.constant((weights / np.where(totals == 0, 1, totals)).reshape(*indices.shape, *trailing), x.dtype)
         neighbours = x.index_select(axis, call.constant(indices.clip(0, size - 1).ravel(), torch.int64))
-        x = (neighbours.unflatten(axis, indices.shape) * weights).sum(axis + 1)
+        x = (neighbours.unflatten(axis, indices.shape) * shares).sum(axis + 1)
     for mask in outside:
         x = x.masked_fill(mask, extrapolation_value)
     return (x if nearest or dtype.is_floating_point else x.round()).to(dtype)

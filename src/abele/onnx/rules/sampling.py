@@ -124,7 +124,7 @@ def deform_conv(
         raise AbeleError("Only two spatial dimensions are supported.")
     batch, places, taps = len(x), offset.shape[2:], math.prod(window.kernel)
     offset = offset.reshape(batch * offset_group, *window.kernel, 2, *places)
-    grid = []
+    grid: list[Tensor] = []
     for axis, size in enumerate(window.sizes):
         tap = torch.arange(window.kernel[axis], device=x.device).reshape(-1, *[1] * (3 - axis)) * window.dilations[axis]
         place = torch.arange(places[axis], device=x.device).reshape(-1, *[1] * (1 - axis)) * window.strides[axis]
@@ -141,7 +141,7 @@ def _b_spline(t: Tensor, degree: int) -> Tensor:
     """The `degree + 1` uniform B-splines that are not zero at `t` in [0, 1), along a new last axis."""
     pieces = [torch.ones_like(t)]
     for order in range(1, degree + 1):
-        padded = [0, *pieces, 0]
+        padded: list[Tensor | int] = [0, *pieces, 0]
         pieces = [((t + order - k) * padded[k] + (k + 1 - t) * padded[k + 1]) / order for k in range(order + 1)]
     return torch.stack(pieces, -1)
 

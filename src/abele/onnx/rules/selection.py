@@ -28,8 +28,8 @@ def unique(x: Any, *, call: Call, axis: int | None = None, sorted: int = 1) -> t
     values, first, inverse, counts = np.unique(array, True, True, True, axis)
     order = np.arange(len(first)) if sorted else np.argsort(first)
     indices = first[order], np.argsort(order)[inverse.ravel()], counts[order]
-    values = call.constant(values.take(order, axis or 0), call.inputs[0].dtype)
-    return values, *(call.constant(entry, torch.int64) for entry in indices)
+    distinct = call.constant(values.take(order, axis or 0), call.inputs[0].dtype)
+    return distinct, *(call.constant(entry, torch.int64) for entry in indices)
 
 
 def _overlaps(corners: np.ndarray, box: np.ndarray) -> np.ndarray:
