@@ -137,7 +137,9 @@ class Draft:
         self._type_loaded_nodes()
         for tensor in filter(None, inputs):
             self.require(tensor)
-        attributes = {**self.annotations, **attributes, _DEBUG_ID: len(self.graph.node)}
+        # ONNX's shape inference would take an integer attribute of a Constant for its value.
+        debug = {} if op == "Constant" else {_DEBUG_ID: len(self.graph.node)}
+        attributes = {**self.annotations, **attributes, **debug}
         node = self.graph.node.add(op_type=op, input=inputs, attribute=itertools.starmap(attribute, attributes.items()))
         node.output.extend(self.new_name(f"{op}:{index}") for index in range(outputs))
         if domain:

@@ -51,6 +51,9 @@ def to_array(tensor: TensorProto) -> np.ndarray:
 def load(source: Source) -> onnx.ModelProto:
     """Read a model, with float16 in the standard layout and external files named so as to be found from anywhere."""
     model, folder = read_model(source)
+    for name in (name for name in _names_in(model) if not isinstance(name, str)):
+        shown = "The model" if folder is None else f"The model in {os.fsdecode(source)}"
+        raise popart_exception(f"{shown} is damaged: the name {name!r} is not UTF-8 text.")
     for tensor in model.graph.initializer:
         if tensor.data_type == TensorProto.FLOAT16 and tensor.int32_data:
             tensor.CopyFrom(make_tensor(to_array(tensor), tensor.name))
@@ -60,6 +63,17 @@ def load(source: Source) -> onnx.ModelProto:
             trust_file(path)
             _entries(tensor)["location"].value = str(path)
     return model
+
+
+def _names_in(model: onnx.ModelProto) -> Iterable[str | bytes]:
+    """Protobuf gives a name that it cannot decode as bytes."""
+    yield from (entry.domain for entry in model.opset_import)
+    yield from (text for entry in model.metadata_props for text in (entry.key, entry.value))
+    for graph in graphs_in(model.graph):
+        yield from (value.name for value in (*graph.input, *graph.output, *graph.value_info, *graph.initializer))
+        for node in graph.node:
+            yield from (node.name, node.op_type, node.domain, *node.input, *node.output)
+            yield from (attribute.name for attribute in node.attribute)
 
 
 def serialized(model: onnx.ModelProto) -> bytes:

@@ -25,8 +25,8 @@ _CONVERTERS: dict[str, sig.Converter] = {
     "TENSOR": np.asarray,
     "GRAPH": sig.subgraph,
 }
-#: PopART's builder has no parameter for these.
-_HIDDEN = ("auto_pad", "consumed_inputs")
+#: PopART's builder has no parameter for these attributes.
+_HIDDEN = ("auto_pad", "consumed_inputs", "num_outputs")
 _UNBOUNDED = 2**31 - 1
 
 
@@ -106,12 +106,19 @@ def _dense_constant(call: Call) -> Call:
     return call._replace(name=sparse or call.name)
 
 
+def _count_parts(call: Call) -> None:
+    """From opset 18, a Split without a list of sizes states the number of its outputs again."""
+    if (call.draft.opset("") or 0) >= 18 and not any(call.inputs[1:]):
+        call.attributes["num_outputs"] = call.outputs
+
+
 _PREPARE: dict[str, Callable[[Call], Call | None]] = {
     "AveragePool": _check_pool,
     "Conv": check_convolution,
     "If": _capture_in_branches,
     "MaxPool": _check_pool,
     "Pad": _check_pad,
+    "Split": _count_parts,
 }
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
-import onnx
 import torch
 
 from abele.fates import nearest
@@ -23,7 +22,6 @@ from abele.frontends.popart.stepio import CallbackFailure, IStepIO, IWeightsIO, 
 from abele.frontends.popart.tensor_info import TensorInfo, info_of
 from abele.frontends.popart.weights import HostWeights
 from abele.ir import RANDOM_KEY, Tensors
-from abele.onnx import onnx_dtype
 from abele.popart_enums import DeviceConnectionType, DeviceType, SyntheticDataMode
 from abele.runtime import Engine, distributed, saved
 
@@ -92,10 +90,8 @@ class _Session:
 
     def initAnchorArrays(self) -> dict[str, np.ndarray]:
         """An array for each anchor: [batches, accumulation, replicas] without the entries of 1, then its own shape."""
-        return {
-            name: np.zeros(shape, onnx.helper.tensor_dtype_to_np_dtype(onnx_dtype(self._program.specs[name].dtype)))
-            for name, shape in self._streams.anchor_shapes.items()
-        }
+        streams = self._streams
+        return {name: np.zeros(shape, streams.anchor_types[name]) for name, shape in streams.anchor_shapes.items()}
 
     # Preparing and running
 

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from onnx import helper
 
 from abele.fates import nearest
 from abele.frontends.popart.errors import popart_exception, popart_runtime_error
 from abele.frontends.popart.tensor_info import TensorInfo, info_of
 from abele.ir import Tensors, TensorSpec
-from abele.onnx import from_numpy, to_numpy
+from abele.onnx import from_numpy, onnx_dtype, to_numpy
 from abele.popart_enums import AnchorReturnTypeId, SyntheticDataMode
 from abele.runtime import Engine
 
@@ -39,8 +40,6 @@ def as_tensor(array: np.ndarray, spec: TensorSpec, name: str) -> torch.Tensor:
     tensor = torch.from_numpy(array) if shareable else from_numpy(array)
     if tensor.dtype == spec.dtype:
         return tensor
-    if tensor.dtype == torch.uint8 and spec.dtype.is_floating_point and spec.dtype.itemsize == 1:
-        return tensor.view(spec.dtype)
     if {tensor.dtype, spec.dtype} in _WIDTHS:
         if not torch.equal((converted := tensor.to(spec.dtype)).to(tensor.dtype), tensor):
             raise popart_runtime_error(f"A value for tensor {name} does not fit its type, {info_of(spec).data_type()}.")
@@ -53,18 +52,20 @@ def as_tensor(array: np.ndarray, spec: TensorSpec, name: str) -> torch.Tensor:
 
 def store(array: np.ndarray, tensor: torch.Tensor, name: str) -> None:
     """Copy a tensor into the caller's array."""
-    if array.size != tensor.numel() or not array.flags.writeable:
+    if array.size != tensor.numel():
         raise popart_runtime_error(
-            f"The array for tensor {name} must be writable and have {tensor.numel()} elements; it has {array.size}."
+            f"The array for tensor {name} must have {tensor.numel()} elements, not {array.size}."
         )
-    if array.dtype == np.uint8 and tensor.is_floating_point() and tensor.dtype.itemsize == 1:
-        tensor = tensor.view(torch.uint8)
-    values = to_numpy(tensor).reshape(array.shape)
-    if values.dtype != array.dtype and not np.can_cast(values.dtype, array.dtype):
-        raise popart_runtime_error(
-            f"Type discrepancy for tensor {name}: it is {values.dtype}, its array {array.dtype}."
-        )
-    np.copyto(array, values)
+    values = to_numpy(tensor)
+    _require_storable(array, values.dtype, name)
+    array[...] = values.reshape(array.shape)
+
+
+def _require_storable(array: np.ndarray, dtype: np.dtype, name: str) -> None:
+    if not array.flags.writeable:
+        raise popart_runtime_error(f"The array for tensor {name} must be writable.")
+    if dtype != array.dtype and not np.can_cast(dtype, array.dtype):
+        raise popart_runtime_error(f"Type discrepancy for tensor {name}: it is {dtype}, its array {array.dtype}.")
 
 
 class Streams:
@@ -85,6 +86,9 @@ class Streams:
             leading = [size for size in (*([] if once else loops), self.replicas) if size != 1]
             self.anchor_shapes[name] = [*leading, *program.specs[name].shape]
         self.anchor_sizes = {name: int(np.prod(shape)) for name, shape in self.anchor_shapes.items()}
+        self.anchor_types = {
+            name: helper.tensor_dtype_to_np_dtype(onnx_dtype(program.specs[name].dtype)) for name in flow.anchors()
+        }
 
     def check(self, inputs: Arrays, outputs: Arrays) -> None:
         for name, array in inputs.items():
@@ -98,6 +102,7 @@ class Streams:
             if array.size != self.anchor_sizes[name]:
                 kind = f"\nThe anchor return type is {self.program.flow.art(name).id().name}"
                 raise popart_runtime_error(self._wrong_size("output", name, self.anchor_sizes[name], array) + kind)
+            _require_storable(array, self.anchor_types[name], name)
 
     def _refuse_input(self, name: str, array: np.ndarray) -> None:
         if name in self.input_sizes:
