@@ -170,3 +170,16 @@ def test_trace_points_appear_in_the_profiler():
         libpvti.Graph("loss", "").addSeries("train").add(0.5)
     names = sorted(event.name for event in profile.events() if not event.name.startswith("["))
     assert names == ["app.epoch", "data.__getitem__", "data.size", "loss.train = 0.5"]
+
+
+def test_a_dynamic_slice_wraps_round_but_must_start_in_range():
+    class Model(torch.nn.Module):
+        def forward(self, x, start):
+            return poptorch.dynamic_slice(x, 0, start, 4, 2)
+
+    model, x = poptorch.inferenceModel(Model()), torch.arange(6.0)
+    for start in range(6):
+        assert model(x, torch.tensor([start])).tolist() == x.roll(-start)[:4:2].tolist()
+    for start in (-1, 6):
+        with pytest.raises((IndexError, poptorch.Error), match="out of"):
+            model(x, torch.tensor([start]))

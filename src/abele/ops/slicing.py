@@ -16,10 +16,15 @@ def window(start: torch.Tensor, size: int, step: int = 1) -> torch.Tensor:
     return start.reshape(()).to(torch.int64) + torch.arange(0, size, step, device=start.device)
 
 
-def dynamic_slice(x: torch.Tensor, dim: int, start: torch.Tensor, size: int, step: int = 1) -> torch.Tensor:
-    """`x[start : start + size : step]` along `dim`."""
+def dynamic_slice(
+    x: torch.Tensor, dim: int, start: torch.Tensor, size: int, step: int = 1, wrap: bool = False
+) -> torch.Tensor:
+    """`x[start : start + size : step]` along `dim`. With `wrap`, one that starts in range goes on from 0 at the end."""
     _check_fit(x, dim, size)
-    return x.index_select(dim, window(start, size, step))
+    indices, length = window(start, size, step), x.shape[dim]
+    if wrap:
+        indices = torch.where((indices >= length) & (indices[:1] < length), indices - length, indices)
+    return x.index_select(dim, indices)
 
 
 def dynamic_update(

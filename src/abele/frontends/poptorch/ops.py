@@ -86,10 +86,13 @@ def cond(
 
 @poptorch_errors
 def dynamic_slice(tensor: torch.Tensor, dim: int, start: torch.Tensor, size: int, step: int) -> torch.Tensor:
-    """`tensor[start : start + size : step]` along `dim`, where `start` is known only when the model runs."""
+    """`tensor[start : start + size : step]` along `dim`, where `start` is known only when the model runs.
+
+    As on an IPU, a slice that runs past the end goes on from the beginning.
+    """
     need_tensor("dynamic_slice", tensor=tensor, start=start)
     need_int("dynamic_slice", Dimension=dim, Size=size, Step=step)
-    return ops.dynamic_slice(tensor, dim, start, size, step)
+    return ops.dynamic_slice(tensor, dim, start, size, step, wrap=True)
 
 
 @poptorch_errors
