@@ -1,6 +1,7 @@
 """A PopDist program that trains through both front ends on four replicas in all, however they are spread."""
 
 import sys
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -38,7 +39,9 @@ def through_poptorch():
     net = Net()
     hvd.broadcast_parameters(net.state_dict(), root_rank=0)
     model = poptorch.trainingModel(net, options, poptorch.optim.AdamW(net.parameters(), lr=0.01))
-    model(own_share(2, 4).view(-1, 4))
+    with mock.patch("torch.distributed.all_reduce", wraps=torch.distributed.all_reduce) as messages:
+        model(own_share(2, 4).view(-1, 4))
+    assert messages.call_count == (ITERATIONS if hvd.size() > 1 else 0), "one bucket for each update"
     seen = torch.cat(list(poptorch.DataLoader(options, torch.arange(48), shuffle=True)))
     assert hvd.allgather(seen).sort().values.tolist() == list(range(48))
     return dict(net.state_dict())
@@ -47,7 +50,7 @@ def through_poptorch():
 def through_popart():
     builder = popart.Builder()
     x = builder.addInputTensor(popart.TensorInfo("FLOAT", [2, 4]))
-    w = builder.addInitializedInputTensor(np.eye(4, dtype=np.float32))
+    w = builder.addInitializedInputTensor(np.eye(4, dtype=np.float32) + popdist.getInstanceIndex())
     product = builder.aiOnnx.matmul([x, w])
     mixed = builder.aiOnnx.mul([builder.aiGraphcore.replicatedallreduce([product]), product])
     loss = builder.aiGraphcore.l1loss([mixed], 0.1)
@@ -58,7 +61,9 @@ def through_popart():
         builder.getModelProto(),
         popart.DataFlow(ITERATIONS, [loss]),
         loss,
-        popart.SGD({"defaultLearningRate": (0.05, True), "defaultMomentum": (0.5, True)}),
+        popart.SGD(
+            {"defaultLearningRate": (0.05, True), "defaultMomentum": (0.5, True), "defaultWeightDecay": (0.1, True)}
+        ),
         popdist.popart.getDevice(),
         userOptions=options,
     )
@@ -69,6 +74,17 @@ def through_popart():
     session.weightsToHost()
     session.readWeights(popart.PyWeightsIO(weights))
     return {"popart": torch.from_numpy(weights[w])}
+
+
+def check_rounding():
+    """Plain options find the other instances too, and instances with seeds of their own round alike."""
+    options = poptorch.Options().deviceIterations(ITERATIONS).randomSeed(hvd.rank())
+    options.Precision.enableStochasticRounding(True)
+    assert (options.Distributed.processId, options.Distributed.numProcesses) == (hvd.rank(), hvd.size())
+    net = Net().half()
+    poptorch.trainingModel(net, options)(torch.randn(ITERATIONS, 4).half())
+    everyones = hvd.allgather(net.layers[0].weight[None])
+    assert (everyones == everyones[0]).all()
 
 
 def check_horovod():
@@ -83,6 +99,7 @@ def check_horovod():
 def train():
     popdist.init()
     check_horovod()
+    check_rounding()
     return through_poptorch() | through_popart()
 
 

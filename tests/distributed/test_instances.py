@@ -1,5 +1,6 @@
 """Many processes: the same weights as one, and a clean end when one fails."""
 
+import ast
 import os
 import shutil
 import signal
@@ -139,12 +140,26 @@ def test_the_instances_end_with_poprun(number):
     assert_all_end(processes)
 
 
+def test_instances_get_their_place_and_cores_of_their_own():
+    names = "RANK POPDIST_REPLICA_INDEX_OFFSET POPDIST_NUM_IPUS_PER_REPLICA OMP_NUM_THREADS".split()  # noqa: SIM905
+    program = f"import os; print([[int(os.environ[name]) for name in {names}], os.sched_getaffinity(0)])"
+    flags = ["--num-instances=2", "--num-replicas=6", "--ipus-per-replica=4", "--tag-output=no"]
+    environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    lines = subprocess.check_output([*POPRUN, *flags, sys.executable, "-c", program], text=True, env=environment)
+    (first, own), (second, others) = sorted(map(ast.literal_eval, lines.splitlines()))
+    assert (first[:3], second[:3]) == ([0, 0, 4], [1, 3, 4])
+    if len(cores := os.sched_getaffinity(0)) > 1:
+        assert not own & others and own | others <= cores
+        assert 1 <= first[3] <= len(own) and 1 <= second[3] <= len(others)
+
+
 def test_flags_of_a_real_launch_script(monkeypatch):
     monkeypatch.setenv("KEPT", "yes")
     flags = parse(
         ["-vv", "--host", "a,b", "--num-instances=4", "--num-replicas", "16", "--ipus-per-replica=2", "--num-ilds=1"]
         + ["--vipu-partition=p", "--update-partition=yes", "--mpi-global-args=--tag-output --mca btl tcp"]
         + ["--mpi-local-args", "-x KEPT -x 'A=b c' -x ABSENT", "--instance-mpi-local-args=1:-x A=d"]
+        + ["--numa-aware", "yes", "--mpi-global-args", "--allow-run-as-root"]
         + ["python3", "train.py", "--host", "mine", "-v"]
     )
     assert (flags.hosts, flags.command) == (["a", "b"], ["python3", "train.py", "--host", "mine", "-v"])

@@ -4,6 +4,7 @@ import argparse
 import itertools
 import os
 import shlex
+import sys
 from collections.abc import Sequence
 
 import abele
@@ -32,6 +33,8 @@ INERT = [
     "synchronise-poplar-sdk",
     "autoreport-dir",
 ]
+_MPI = ("--mpi-global-args", "--mpi-local-args", "--instance-mpi-local-args")
+_VERBOSE = ("-v", "--vv", "--verbose")
 
 
 def _count(text: str) -> int:
@@ -64,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--only-output-from-instance", type=_instances, action="extend", help="hide the other instances' output")
     add("--only-stdout-from-instance", type=_instances, action="extend", help="hide only their standard output")
     add("--tag-output", choices=("yes", "no"), default="yes", help="start each line with its instance")
-    add("-v", "--vv", "--verbose", dest="verbose", action="count", default=0, help="say where each instance runs")
+    add(*_VERBOSE, dest="verbose", action="count", default=0, help="say where each instance runs")
     add("--version", action="version", version=f"poprun (Abele {abele.__version__})")
     for flag in INERT:
         add(f"--{flag}", help=argparse.SUPPRESS)
@@ -75,7 +78,7 @@ def _parser() -> argparse.ArgumentParser:
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     """The flags, with `hosts` a list, the counts filled in and `variables` holding each instance's exports."""
     parser = _parser()
-    flags = parser.parse_args(argv)
+    flags = parser.parse_args(_with_mpi_values_attached(sys.argv[1:] if argv is None else argv))
     flags.command = flags.command[1:] if flags.command[:1] == ["--"] else flags.command
     flags.hosts = [host.strip() for hosts in flags.host for host in hosts.split(",") if host.strip()] or ["localhost"]
     flags.num_instances = flags.num_instances or len(flags.hosts)
@@ -96,6 +99,19 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     except ValueError as error:
         parser.error(f"cannot read the MPI arguments: {error}")
     return flags
+
+
+def _with_mpi_values_attached(argv: Sequence[str]) -> list[str]:
+    """Argparse takes the value in `--mpi-global-args --tag-output` for a flag."""
+    words, position = list(argv), 0
+    while position < len(words) - 1 and words[position].startswith("-") and words[position] != "--":
+        flag, following = words[position : position + 2]
+        if flag in _MPI:
+            words[position : position + 2] = [f"{flag}={following}"]
+        elif flag.startswith("--") and "=" not in flag and flag not in _VERBOSE or flag == "-H":
+            position += 1
+        position += 1
+    return words
 
 
 def _exports(texts: list[str]) -> list[str]:

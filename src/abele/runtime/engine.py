@@ -199,9 +199,16 @@ class Engine:
         if not self._joined:
             if self.optimizer or self._loop.lockstep or self._loop.broadcast:
                 distributed.join()
-                alike = [name for name in self.trained if name not in self.config.state_groups]
-                distributed.broadcast(self.state.shared[STATE + name] for name in alike)
+                self._follow_the_first_process()
             self._joined = True
+
+    def _follow_the_first_process(self) -> None:
+        """Equal gradients keep weights equal only from equal weights and equal optimizer state."""
+        grouped = self.config.state_groups
+        distributed.broadcast(self.state.shared[STATE + name] for name in self.trained if name not in grouped)
+        values = {name: kinds for name, kinds in self.state.read_optimizer().items() if name not in grouped}
+        distributed.broadcast(value for kinds in values.values() for value in kinds.values())
+        self.write_optimizer_state(values)
 
     # Backends
 

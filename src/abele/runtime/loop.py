@@ -10,6 +10,7 @@ from abele.errors import AbeleError
 from abele.ir import CHANGED, StepConfig, Tensors, TensorSpec, Watch, has_effect
 from abele.ir.step import ACCUM, INPUT, OUTPUT, STATE
 from abele.optim import scaling
+from abele.optim.plan import ROUNDING_KEY
 from abele.passes.compose import all_nodes
 from abele.passes.differentiate import MicroStep
 from abele.runtime import distributed
@@ -134,6 +135,9 @@ class Loop:
                     bucket.zero_()
             if self.config.distributed:
                 distributed.add_up(totals)
+                if state.plan and state.plan.spec.stochastic_rounding:
+                    # Processes may have been seeded differently, and must still round alike.
+                    distributed.broadcast([state.shared[ROUNDING_KEY]])
         if state.plan:
             guard.whole(runner.update)
         if self.broadcast:

@@ -148,7 +148,10 @@ class _DistributedOptions(Settings):
 
     def __init__(self) -> None:
         super().__init__(num_distributed_processes=1, distributed_process_id=0, ipuof_configs={})
-        self.setEnvVarNames("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK")
+        if "TORCHELASTIC_RUN_ID" in os.environ:  # Started by torchrun.
+            self.setEnvVarNames("WORLD_SIZE", "RANK")
+        else:
+            self.setEnvVarNames("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK")
 
     def configureProcessId(self, process_id: int, num_processes: int) -> Self:
         require_count("num_processes", num_processes)
