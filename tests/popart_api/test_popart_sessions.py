@@ -259,3 +259,16 @@ def test_devices_are_held_until_they_are_detached():
         assert device.isAttached and manager.tryAcquireDeviceById(device.id) is None
     with manager.acquireDeviceById(device.id) as again:
         assert again.driverIds == device.driverIds
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_a_confidently_wrong_classifier_still_learns(dtype):
+    logits, labels = np.array([[0, 200, 1], [14, 0, 0], [1, 2, 3]], dtype), np.int32([0, 1, 2])
+    builder = popart.Builder()
+    builder.addInitializedInputTensor(logits, "logits")
+    builder.addInputTensor("INT32", [3], "label")
+    loss = builder.aiGraphcore.nllloss([builder.aiOnnx.softmax(["logits"]), "label"], ignoreIndex=2)
+    gradient = run(start(builder, ["Gradient___logits"], 1, loss, popart.ConstSGD(1)), {"label": labels})
+    x = torch.tensor(logits, dtype=torch.float32, requires_grad=True)
+    torch.nn.functional.cross_entropy(x, torch.tensor(labels).long(), ignore_index=2).backward()
+    close(gradient["Gradient___logits"], x.grad, 1e-3)

@@ -66,15 +66,44 @@ def nll_loss(
         counted = labels != (ignoreIndex % 2**32 if call.inputs[1].dtype == torch.uint32 else ignoreIndex)
     # As in PopART, a label that names no class picks 0 and has no gradient.
     valid = (labels >= 0) & (labels < probabilities.shape[-1])
-    picked = probabilities.gather(-1, torch.where(valid, labels, 0).unsqueeze(-1)).squeeze(-1)
+    logits = None if inputIsLogProbability else _logits_of(call, probabilities)
+    source = probabilities if logits is None else probabilities.detach()
+    picked = source.gather(-1, torch.where(valid, labels, 0).unsqueeze(-1)).squeeze(-1)
     picked = torch.where(valid, _precise(picked), 0)
     if not inputIsLogProbability:
         picked = _FlooredLog.apply(picked, probabilities.dtype == torch.float16)
+    if logits is not None:
+        picked = _PastSoftmax.apply(picked, logits, source, labels, valid)
     if counted is None:
         return _reduce(-picked, reduction).to(probabilities.dtype)
     losses = torch.where(counted, -picked, 0)
     total = losses.sum() / counted.sum().clamp_min(1) if reduction == "Mean" else _reduce(losses, reduction)
     return total.to(probabilities.dtype)
+
+
+def _logits_of(call: Call, probabilities: Tensor) -> Tensor | None:
+    """The input of the Softmax over the last axis that gave these probabilities, if they have a gradient."""
+    softmax = call.origin(probabilities, "Softmax")
+    if softmax is None or not probabilities.requires_grad:
+        return None
+    axis = softmax.node.attributes.get("axis", -1 if softmax.node.opset >= 13 else 1)
+    return softmax.inputs[0] if axis in (-1, probabilities.dim() - 1) else None
+
+
+class _PastSoftmax(torch.autograd.Function):
+    """PopART's SoftmaxGradDirect: a log-probability's gradient goes straight to the logits, so it cannot underflow."""
+
+    @staticmethod
+    def forward(context: Any, value: Tensor, logits: Tensor, softmax: Tensor, labels: Tensor, valid: Tensor) -> Tensor:
+        context.save_for_backward(softmax, labels, valid)
+        return value.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        softmax, labels, valid = context.saved_tensors
+        chosen = labels.unsqueeze(-1) == torch.arange(softmax.shape[-1], device=labels.device)
+        slope = (chosen.to(gradient.dtype) - softmax) * torch.where(valid, gradient, 0).unsqueeze(-1)
+        return None, slope.to(softmax.dtype), None, None, None
 
 
 class _FlooredLog(torch.autograd.Function):
