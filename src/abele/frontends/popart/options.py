@@ -5,7 +5,7 @@ import numbers
 import operator
 import os
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -35,6 +35,11 @@ def _converted(value: Any, default: Any) -> Any:
     return type(default)(value)
 
 
+def _copied(fields: dict[str, Any]) -> dict[str, Any]:
+    fixed = int | float | str | Choice | None
+    return {name: value if isinstance(value, fixed) else copy.deepcopy(value) for name, value in fields.items()}
+
+
 class _Record:
     """An object with a fixed set of typed fields, which the constructor takes in order or by name."""
 
@@ -45,9 +50,14 @@ class _Record:
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if len(args) > len(self._defaults):
             raise TypeError(f"{type(self).__name__} takes only {', '.join(self._defaults)}.")
-        vars(self).update(copy.deepcopy(self._defaults))
+        vars(self).update(_copied(self._defaults))
         for name, value in (dict(zip(self._defaults, args, strict=False)) | kwargs).items():
             setattr(self, name, value)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(_copied(vars(self)))
+        return twin
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'.{nearest(name, vars(self))}")
