@@ -159,3 +159,8 @@ def test_what_is_listed_as_refused_really_refuses(package, name):
     function = next(getattr(owner, name) for owner in owners[package] if hasattr(owner, name))
     with pytest.raises((poptorch.Error, popart.popart_exception, popart.popart_runtime_error)):
         function(*[None] * (name != "registerGeometricCustomArgParsers"))
+
+
+def test_the_case_of_a_suffix_does_not_matter(check):
+    status, findings = check(a_IPYNB=notebook("import pva"), b_PY="import pva", c_CPP="#include <poplar/Graph.hpp>")
+    assert (status, [finding[-2] for finding in findings]) == (1, ["missing", "missing", "port"])

@@ -42,12 +42,12 @@ class _Project:
 
     def read(self, path: Path) -> None:
         content = path.read_bytes()
-        if path.suffix in sources.CPP_SUFFIXES:
+        if path.suffix.lower() in sources.CPP_SUFFIXES:
             self._read_cpp(str(path), content)
             return
         checker = FileChecker()
         cells: Iterable[tuple[int | None, str]] = (
-            sources.code_cells(content) if path.suffix == ".ipynb" else [(None, "")]
+            sources.code_cells(content) if path.suffix.lower() == ".ipynb" else [(None, "")]
         )
         for cell, text in cells:
             try:

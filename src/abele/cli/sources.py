@@ -25,7 +25,9 @@ def source_files(paths: Iterable[Path], on_error: Callable[[OSError], None]) -> 
             continue
         for folder, folders, files in os.walk(path, onerror=on_error):
             folders[:] = sorted(name for name in folders if _is_own(Path(folder, name)))
-            yield from (Path(folder, name) for name in sorted(files) if name.endswith(_SUFFIXES) and name[0] != ".")
+            yield from (
+                Path(folder, name) for name in sorted(files) if name.lower().endswith(_SUFFIXES) and name[0] != "."
+            )
 
 
 def _is_own(folder: Path) -> bool:
