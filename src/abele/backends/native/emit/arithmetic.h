@@ -1,0 +1,171 @@
+// The operations that kernels use, each for single numbers and for vectors.
+// Products and sums are fused only where `fused` says so: a value computed twice must come out the same both times.
+
+INLINE vf32 fused(vf32 a, vf32 b, vf32 c) {
+#if W > 4
+  asm("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+  return c;
+#else
+  return a * b + c;
+#endif
+}
+
+INLINE i32 truth(bool x) { return -i32(x); }
+template <class V> INLINE vi32 truth(V x) { return convert(x, vi32); }
+
+template <class T> INLINE T op_where(i32 chosen, T a, T b) { return chosen ? a : b; }
+template <class V> INLINE V op_where(vi32 chosen, V a, V b) {
+  if constexpr (sizeof(V) == sizeof(vi32)) return chosen < 0 ? a : b;
+  else return V((convert(chosen, vi64) & vi64(a)) | (~convert(chosen, vi64) & vi64(b)));
+}
+
+#define BINARY(name, result) template <class T> INLINE auto op_##name(T a, T b) { return result; }
+BINARY(add, a + b) BINARY(sub, a - b) BINARY(mul, a * b) BINARY(div, a / b)
+BINARY(and, a & b) BINARY(or, a | b) BINARY(xor, a ^ b)
+BINARY(lt, truth(a < b)) BINARY(le, truth(a <= b)) BINARY(gt, truth(a > b)) BINARY(ge, truth(a >= b))
+BINARY(eq, truth(a == b)) BINARY(ne, truth(a != b))
+// A NaN on either side wins.
+BINARY(max, a != a ? a : a > b ? a : b) BINARY(min, a != a ? a : a < b ? a : b)
+template <class T> INLINE T op_neg(T x) { return -x; }
+template <class T> INLINE T op_not(T x) { return ~x; }
+
+#define BY_LANE_1(name, V) INLINE V name(V x) { EACH_LANE(l) x[l] = name(x[l]); return x; }
+#define BY_LANE_2(name, V) INLINE V name(V a, V b) { EACH_LANE(l) a[l] = name(a[l], b[l]); return a; }
+#define FROM_LIBM(name, function)                                    \
+  INLINE f32 op_##name(f32 x) { return __builtin_##function##f(x); } \
+  INLINE f64 op_##name(f64 x) { return __builtin_##function(x); }    \
+  BY_LANE_1(op_##name, vf64)
+#define ALL_FROM_LIBM(name) FROM_LIBM(name, name) BY_LANE_1(op_##name, vf32)
+ALL_FROM_LIBM(sin) ALL_FROM_LIBM(cos) ALL_FROM_LIBM(tan) ALL_FROM_LIBM(atan)
+ALL_FROM_LIBM(log2) ALL_FROM_LIBM(log10) ALL_FROM_LIBM(exp2) ALL_FROM_LIBM(erfc)
+FROM_LIBM(exp, exp) FROM_LIBM(expm1, expm1) FROM_LIBM(log, log) FROM_LIBM(log1p, log1p)
+FROM_LIBM(tanh, tanh) FROM_LIBM(erf, erf) FROM_LIBM(sqrt, sqrt) FROM_LIBM(abs, fabs)
+FROM_LIBM(floor, floor) FROM_LIBM(ceil, ceil) FROM_LIBM(trunc, trunc) FROM_LIBM(round, rint)
+INLINE f32 op_pow(f32 a, f32 b) { return __builtin_powf(a, b); }
+INLINE f64 op_pow(f64 a, f64 b) { return __builtin_pow(a, b); }
+BY_LANE_2(op_pow, vf32) BY_LANE_2(op_pow, vf64)
+
+#if W > 4
+#define INSTRUCTION(name, text) INLINE vf32 op_##name(vf32 x) { asm(text " %0, %0" : "+v"(x)); return x; }
+#else
+#define INSTRUCTION(name, text) BY_LANE_1(op_##name, vf32)
+#endif
+#if W == 16
+#define ROUNDING "vrndscaleps"
+#else
+#define ROUNDING "vroundps"
+#endif
+INSTRUCTION(sqrt, "vsqrtps") INSTRUCTION(round, ROUNDING " $8,") INSTRUCTION(floor, ROUNDING " $9,")
+INSTRUCTION(ceil, ROUNDING " $10,") INSTRUCTION(trunc, ROUNDING " $11,")
+
+INLINE vf32 op_abs(vf32 x) { return vf32(vi32(x) & 0x7FFFFFFF); }
+INLINE vf32 with_sign_of(vf32 size, vf32 x) { return vf32(vi32(size) | (vi32(x) & ~0x7FFFFFFF)); }
+INLINE vf32 limit(vf32 x, f32 low, f32 high) {
+  x = splat(low) > x ? splat(low) : x;
+  return splat(high) < x ? splat(high) : x;
+}
+
+// Coefficients run from the highest power down.
+template <class... Rest> INLINE vf32 polynomial(vf32 x, f32 highest, Rest... rest) {
+  vf32 sum = splat(highest);
+  ((sum = fused(sum, x, splat(f32(rest)))), ...);
+  return sum;
+}
+
+// exp(x) is 2 * half_scale * (1 + excess). Halving the scale keeps 2^128 in range.
+struct Exponential { vf32 half_scale, excess; };
+INLINE Exponential exponential(vf32 x) {
+  x = limit(x, -87.5f, 89.0f);
+  vf32 shifted = fused(x, splat(1.44269504f), splat(0x1.8p23f)), n = shifted - 0x1.8p23f;
+  vf32 r = fused(n, splat(2.12194440e-4f), fused(n, splat(-0.693359375f), x));
+  vf32 series = polynomial(r, 1 / 5040.f, 1 / 720., 1 / 120., 1 / 24., 1 / 6., 1 / 2.);
+  return {vf32((vu32(shifted) + 126) << 23), fused(series, r * r, r)};
+}
+INLINE vf32 op_exp(vf32 x) {
+  auto [half_scale, excess] = exponential(x);
+  return (excess + 1.0f) * 2.0f * half_scale;
+}
+INLINE vf32 op_expm1(vf32 x) {
+  auto [half_scale, excess] = exponential(x);
+  return op_abs(x) < 0x1p-26f ? x : fused(excess, half_scale, half_scale - 0.5f) * 2.0f;
+}
+INLINE vf32 op_tanh(vf32 x) {
+  auto [half_scale, excess] = exponential(limit(op_abs(x), 0.0f, 10.0f) * 2.0f);
+  vf32 half = fused(excess, half_scale, half_scale - 0.5f);
+  return with_sign_of(half / (half + 1.0f), x);
+}
+INLINE vf32 op_log(vf32 x) {
+  // x is m * 2^n with m within a factor of root 2 of 1, and log(m) is 2 * atanh((m - 1) / (m + 1)).
+  vi32 exponent = (vi32(x) - 0x3F3504F3) >> 23;
+  vf32 m = vf32(vu32(x) - (vu32(exponent) << 23)), n = convert(exponent, vf32), s = (m - 1.0f) / (m + 1.0f);
+  vf32 y = fused(s * s * s, polynomial(s * s, 2 / 9.f, 2 / 7., 2 / 5., 2 / 3.), n * -2.12194440e-4f);
+  y = fused(n, splat(0.693359375f), y + 2.0f * s);
+  y = x < __builtin_inff() ? y : x;
+  y = x == 0.0f ? splat(-__builtin_inff()) : y;
+  return x < 0.0f ? splat(__builtin_nanf("")) : y;
+}
+INLINE vf32 op_log1p(vf32 x) {
+  vf32 sum = x + 1.0f;
+  return (sum == 1.0f) | (sum == __builtin_inff()) ? x : op_log(sum) * (x / (sum - 1.0f));
+}
+INLINE vf32 op_erf(vf32 x) {
+  vf32 square = x * x;
+  vf32 above = polynomial(square, -2.72614225801306e-10f, 2.77068142495902e-08, -2.10102402082508e-06,
+                          -5.69250639462346e-05, -7.34990630326855e-04, -2.95459980854025e-03, -1.60960333262415e-02);
+  vf32 below = polynomial(square, -1.45660718464996e-05f, -2.13374055278905e-04, -1.68282697438203e-03,
+                          -7.37332916720468e-03, -1.42647390514189e-02);
+  return square > 14.5f ? with_sign_of(splat(1.0f), x) : limit(x * above / below, -1.0f, 1.0f);
+}
+
+// A divisor of zero is reported by a check of its own, so here it only must not trap.
+#define INTEGERS(T, Unsigned)                                                                                \
+  INLINE T op_abs(T x) { return x < 0 ? -x : x; }                                                            \
+  INLINE v##T op_abs(v##T x) { return x < 0 ? -x : x; }                                                      \
+  INLINE T op_shift_right(T a, T b) { return T(Unsigned(a) >> b); }                                          \
+  INLINE v##T op_shift_right(v##T a, v##T b) { return v##T(v##Unsigned(a) >> v##Unsigned(b)); }              \
+  INLINE T op_trunc_divide(T a, T b) { return b == 0 ? 0 : b == -1 ? -a : a / b; }                           \
+  INLINE T op_floor_divide(T a, T b) { T q = op_trunc_divide(a, b); return q - (q * b != a && (a ^ b) < 0); } \
+  INLINE T op_remainder(T a, T b) { return a - op_floor_divide(a, b) * b; }                                  \
+  BY_LANE_2(op_trunc_divide, v##T) BY_LANE_2(op_floor_divide, v##T) BY_LANE_2(op_remainder, v##T)
+INTEGERS(i32, u32) INTEGERS(i64, u64)
+
+INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
+INLINE i64 clamp(i64 x, i64 size) { return x < 0 ? 0 : least(x, size - 1); }
+INLINE i64 quotient(i64 a, i64 b) { return (a < 0 ? a - b + 1 : a) / b; }
+
+// SplitMix64 over three words, as `abele.trace.random.mix`.
+INLINE i64 op_mix(i64 seed, i64 count, i64 site) {
+  u64 x = 0;
+  const i64 words[] = {seed, count, site};
+  for (i64 word : words) {
+    x += word + 0x9E3779B97F4A7C15ull;
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9ull;
+    x = (x ^ x >> 27) * 0x94D049BB133111EBull;
+    x ^= x >> 31;
+  }
+  return x;
+}
+
+#if W > 4
+INLINE vf32 from_f16(vu16 x) { vf32 y; asm("vcvtph2ps %1, %0" : "=v"(y) : "v"(x)); return y; }
+INLINE vu16 to_f16(vf32 x) { vu16 y; asm("vcvtps2ph $8, %1, %0" : "=v"(y) : "v"(x)); return y; }
+#else
+INLINE vf32 from_f16(vu16 x) {
+  vi32 wide = convert(x, vi32), size = wide & 0x7FFF;
+  vi32 y = (size << 13) + (size >= 0x7C00 ? splat(224 << 23) : splat(112 << 23));
+  y = size < 0x400 ? vi32(convert(size, vf32) * 0x1p-24f) : y;
+  return with_sign_of(vf32(y), vf32(vu32(wide) << 16));
+}
+INLINE vu16 to_f16(vf32 x) {
+  vi32 size = vi32(op_abs(x)), y = (size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13;
+  y = size < 113 << 23 ? vi32(vf32(size) + 0.5f) - (126 << 23) : y;
+  y = size >= 143 << 23 ? (x != x ? splat(0x7E00) : splat(0x7C00)) : y;
+  return convert(y | (vi32(x) >> 16 & 0x8000), vu16);
+}
+#endif
+INLINE vf32 from_bf16(vu16 x) { return vf32(convert(x, vu32) << 16); }
+INLINE vu16 to_bf16(vf32 x) {
+  return convert(x != x ? splat(0x7FC0u) : (vu32(x) + 0x7FFF + (vu32(x) >> 16 & 1)) >> 16, vu16);
+}
+#define ONE_LANE(name, From) INLINE auto name(From x) { return name(splat(x))[0]; }
+ONE_LANE(from_f16, u16) ONE_LANE(to_f16, f32) ONE_LANE(from_bf16, u16) ONE_LANE(to_bf16, f32)

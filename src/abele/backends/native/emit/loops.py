@@ -1,0 +1,120 @@
+"""Writes elementwise kernels and reductions."""
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import torch
+
+from abele.backends.native import costs
+from abele.backends.native.costs import Lanes
+from abele.backends.native.emit.function import Function, literal, type_of
+from abele.backends.native.index import ZERO, Index, Var
+from abele.backends.native.kernel import Kernel, Reduction, Store, is_plain_load, rewritten, slope, volume
+from abele.backends.native.scalar import FINISHED, Rewriter, Scalar, loads, total
+
+#: Outer loops are joined into one range of tasks until there are this many to share among threads.
+_ENOUGH_TASKS = 32
+
+
+def write_loops(function: Function, kernel: Kernel, parallel: bool) -> int:
+    """Returns the number of tasks."""
+    width = function.width
+    lane = costs.best_lane(kernel, width)
+    lanes = Lanes.of(lane, width) if lane else None
+    outer = [var for var in kernel.vars if var is not lane]
+    if not kernel.ordered:
+        addresses = [part.args[1] for part in loads(kernel.operands)] + [store.address for store in kernel.stores]
+        leading = max(addresses, key=lambda address: volume(address.vars))
+        outer.sort(key=lambda var: -slope(leading, var))
+    values = {lane: lanes.position} if lane and lanes else {}
+    turned = _turned_loop(kernel, lane, width)
+    tiles = Lanes.of(turned, width) if turned else None
+    if turned and tiles:
+        values[turned] = tiles.position
+        outer = [*(var for var in outer if var is not turned), tiles.block]
+    if lanes and lane in kernel.vars:
+        outer.append(lanes.block)
+    rewrite = Rewriter(values)
+    stores = rewritten(kernel.stores, rewrite)
+    shared = next((n for n in range(1, len(outer)) if not parallel or volume(outer[:n]) >= _ENOUGH_TASKS), len(outer))
+    with ExitStack() as stack:
+        stack.enter_context(function.loop(outer[:shared], "begin", "end"))
+        for var in outer[shared:]:
+            stack.enter_context(function.loop([var]))
+        if lanes and lane in kernel.vars:
+            function.enter_lanes(lanes, lane.size)
+        if turned and tiles:
+            _write_tiles(function, stores, tiles, turned.size)
+        elif isinstance(kernel.core, Reduction):
+            assert lane and lanes
+            function.store(with_total(stores, _write_reduction(function, kernel.core, rewrite, lane, lanes)))
+        else:
+            function.store(stores)
+    return volume(outer[:shared])
+
+
+def _turned_loop(kernel: Kernel, lane: Var | None, width: int) -> Var | None:
+    if kernel.core or kernel.ordered or not lane:
+        return None
+    found = (costs.transposing(x.args[1], lane, kernel.vars, width) for x in loads(kernel.stored) if is_plain_load(x))
+    return next(filter(None, found), None)
+
+
+def _write_tiles(function: Function, stores: Sequence[Store], tiles: Lanes, size: int) -> None:
+    """Read what lies across the lanes in square tiles, and work through their rows."""
+    assert function.lane
+    count, named = function.extent(tiles, size), {}
+    for part in loads([x for store in stores for x in (store.address, store.value)]):
+        buffer, address = part.args
+        stride = address.stride(function.lane)
+        if is_plain_load(part) and stride not in (0, 1, None) and address.stride(tiles.lane) == 1:
+            corner = function.first_lane(address.substitute({tiles.lane: ZERO}))
+            name = named[part] = function.fresh("tile")
+            function.line(f"vf32 {name}[W];")
+            function.line(
+                f"load_tile({name}, {function.pointer(buffer)} + ({corner}), {stride}, {function.used}, {count});"
+            )
+    with function.loop([tiles.lane], end=count) as row:
+        for part, name in named.items():
+            function.name(part, f"{name}[{row}]")
+        function.store(stores)
+
+
+def _identity(op: str, dtype: torch.dtype) -> str:
+    if op in ("add", "mul"):
+        return literal(int(op == "mul"), dtype)
+    low, high = (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return literal(low if op == "max" else high, dtype)
+
+
+def _write_reduction(function: Function, core: Reduction, rewrite: Rewriter, lane: Var, lanes: Lanes) -> Scalar:
+    value, along = rewrite(core.operands[0]), lane in core.vars
+    running, identity = function.fresh("running"), f"splat({_identity(core.op, value.dtype)})"
+    function.line(f"{type_of(value.dtype, True)} {running} = {identity};")
+    with ExitStack() as stack:
+        for var in [*(var for var in core.vars if var is not lane), *[lanes.block] * along]:
+            stack.enter_context(function.loop([var]))
+        if along:
+            function.enter_lanes(lanes, lane.size)
+        text = function.vector(value)
+        if along and lane.size % function.width:
+            text = f"op_where(IOTA < i32({function.used}), {text}, {identity})"
+        function.line(f"{running} = op_{core.op}({running}, {text});")
+    if along:
+        function.lane = None
+        combine = f"[](auto a, auto b) {{ return op_{core.op}(a, b); }}"
+        running = function.define(type_of(value.dtype), f"across({running}, {combine})")
+    return name_total(function, value.dtype, running)
+
+
+def name_total(function: Function, dtype: torch.dtype, text: str) -> Scalar:
+    """The core's result, which is a vector if the lanes are in use."""
+    result = Scalar("total", dtype, FINISHED, Index.of(function.lane or 0))
+    function.name(FINISHED, "")
+    function.name(result, text)
+    return result
+
+
+def with_total(stores: Sequence[Store], result: Scalar) -> list[Store]:
+    return rewritten(stores, Rewriter({}, {total(result.dtype): result}))

@@ -1,0 +1,15 @@
+"""Restates a routine's nodes as tensor recipes, one small rule an op."""
+
+from abele.backends.native.lowering import (  # noqa: F401  (importing a family registers its rules)
+    convolution,
+    elementwise,
+    indexing,
+    normalization,
+    pooling,
+    products,
+    reductions,
+    shapes,
+)
+from abele.backends.native.lowering.graph import Lowered, lower
+
+__all__ = ["Lowered", "lower"]

@@ -1,0 +1,174 @@
+"""Convolutions of any rank, and their gradients, as products of windows. Channels lie innermost in memory."""
+
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from abele.backends.native.index import Index
+from abele.backends.native.lowering.products import contract
+from abele.backends.native.lowering.reductions import reduce
+from abele.backends.native.lowering.registry import aten, lowers, require
+from abele.backends.native.scalar import COMPUTED_AS
+from abele.backends.native.tensor import (
+    Point,
+    Tensor,
+    crop,
+    from_boxes,
+    in_memory,
+    move_axis,
+    pad,
+    permute,
+    pointwise,
+    reshape,
+    view,
+)
+from abele.ir import TensorSpec
+
+#: The gradient of a strided convolution is one product for each phase of the stride, up to this many.
+_MOST_PHASES = 16
+
+
+class Window(NamedTuple):
+    """How a window moves along one axis."""
+
+    size: int
+    stride: int
+    padding: int
+    dilation: int
+
+    def reach(self, count: int) -> int:
+        """How much of the padded axis `count` windows span."""
+        return (count - 1) * self.stride + (self.size - 1) * self.dilation + 1
+
+
+def windows_of(*settings: Sequence[int], rank: int) -> list[Window]:
+    return [Window(*axis) for axis in zip(*(list(s) * (rank // len(s)) for s in settings), strict=True)]
+
+
+def channels_last(x: Tensor) -> list[int]:
+    return [0, *range(2, x.ndim), 1]
+
+
+def padded(x: Tensor, windows: Sequence[Window], counts: Sequence[int], fill: Any = 0, order: Any = None) -> Tensor:
+    axes = zip(windows, counts, x.shape[2:], strict=True)
+    margins = [(w.padding, max(w.reach(count) - w.padding - size, 0)) for w, count, size in axes]
+    return pad(x, margins, fill, order or channels_last(x))
+
+
+def slide(x: Tensor, windows: Sequence[Window], counts: Sequence[int]) -> Tensor:
+    """`[batch, channels, *counts, *window sizes]`, from a tensor that is already padded."""
+    rank = len(windows)
+
+    def locate(i: Point) -> list[Index]:
+        return [*i[:2], *(i[2 + a] * w.stride + i[2 + rank + a] * w.dilation for a, w in enumerate(windows))]
+
+    return view(x, [*x.shape[:2], *counts, *(window.size for window in windows)], locate)
+
+
+def _grouped(x: Tensor, axis: int, groups: int) -> Tensor:
+    """Split the groups off `axis`, and put them first."""
+    return move_axis(reshape(x, [*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :]]), axis, 0)
+
+
+def _correlate(patches: Tensor, filters: Tensor) -> Tensor:
+    """Multiply `slide`'s result by filters `[groups, outputs, inputs, *sizes]`."""
+    groups, outputs, rank = *filters.shape[:2], filters.ndim - 3
+    filters = move_axis(filters, 1, -1)
+    if outputs == 1 and groups > 1:  # Depthwise: the vectors run along the groups.
+        filters = in_memory(filters, [*range(1, filters.ndim), 0])
+    result = contract(move_axis(_grouped(patches, 1, groups), 2, 2 + rank), filters, 1)
+    result = permute(result, [1, 0, rank + 2, *range(2, rank + 2)])
+    return reshape(result, [result.shape[0], groups * outputs, *result.shape[3:]])
+
+
+def _forward(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int, counts: Sequence[int]) -> Tensor:
+    return _correlate(slide(padded(x, windows, counts), windows, counts), _grouped(weight, 0, groups))
+
+
+def _weight_gradient(x: Tensor, grad: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
+    rank, counts = len(windows), grad.shape[2:]
+    patches = _grouped(slide(padded(x, windows, counts), windows, counts), 1, groups)
+    patches = permute(patches, [0, 2, *range(3 + rank, 3 + 2 * rank), 1, *range(3, 3 + rank)])
+    grads = move_axis(_grouped(in_memory(grad, channels_last(grad)), 1, groups), 2, -1)
+    result = move_axis(contract(patches, grads, 1), -1, 1)
+    return reshape(result, [grad.shape[1], *result.shape[2:]])
+
+
+class _Phase(NamedTuple):
+    """Along one axis, the inputs that are a multiple of the stride apart, and the taps that reach them."""
+
+    inputs: range
+    taps: range
+    #: The first input is reached by tap `taps[t]` of window `first + t * spacing`.
+    first: int
+    spacing: int
+
+
+def _phases(window: Window, size: int) -> list[_Phase]:
+    common = math.gcd(window.stride, window.dilation)
+    phases = []
+    for start in range(min(window.stride, size)):
+        taps = [t for t in range(window.size) if (start + window.padding - t * window.dilation) % window.stride == 0]
+        if taps:
+            first = (start + window.padding - taps[-1] * window.dilation) // window.stride
+            backwards = range(taps[-1], taps[0] - 1, -window.stride // common)
+            phases.append(_Phase(range(start, size, window.stride), backwards, first, window.dilation // common))
+    return phases
+
+
+def _input_gradient(grad: Tensor, weight: Tensor, windows: Sequence[Window], groups: int, shape: Any) -> Tensor:
+    by_axis = [_phases(window, size) for window, size in zip(windows, shape[2:], strict=True)]
+    require(0 < math.prod(map(len, by_axis)) <= _MOST_PHASES)
+    margins = []
+    for phases, size in zip(by_axis, grad.shape[2:], strict=True):
+        end = max(p.first + len(p.inputs) + (len(p.taps) - 1) * p.spacing for p in phases)
+        margins.append((max(0, -min(p.first for p in phases)), max(0, end - size)))
+    grad = pad(grad, margins, 0, channels_last(grad))
+    filters = move_axis(_grouped(weight, 0, groups), 2, 1)
+    boxes = []
+    for phase in itertools.product(*by_axis):
+        starts = [range(p.first + before, n) for p, (before, _), n in zip(phase, margins, grad.shape[2:], strict=True)]
+        shifted = crop(grad, [*map(range, grad.shape[:2]), *starts])
+        patches = slide(shifted, [Window(len(p.taps), 1, 0, p.spacing) for p in phase], [len(p.inputs) for p in phase])
+        result = _correlate(patches, crop(filters, [*map(range, filters.shape[:3]), *(p.taps for p in phase)]))
+        boxes.append(([*map(range, shape[:2]), *(p.inputs for p in phase)], result))
+    if boxes[0][1].shape == tuple(shape):
+        return boxes[0][1]
+    return from_boxes(shape, torch.float32, boxes, order=channels_last(grad))
+
+
+def _check_types(x: Tensor, *others: Tensor | None) -> None:
+    require(COMPUTED_AS[x.dtype] == torch.float32 and all(other.dtype == x.dtype for other in others if other))
+
+
+@lowers(aten.convolution.default)
+def _convolution(out: TensorSpec, x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
+    stride, padding, dilation, transposed, _, groups = settings
+    _check_types(x, weight, bias)
+    require(x.ndim == weight.ndim)
+    windows = windows_of(weight.shape[2:], stride, padding, dilation, rank=x.ndim - 2)
+    if transposed:
+        result = _input_gradient(x, weight, windows, groups, out.shape)
+    else:
+        result = _forward(x, weight, windows, groups, out.shape[2:])
+    return pointwise(operator.add, result, reshape(bias, [bias.numel, *[1] * len(windows)])) if bias else result
+
+
+@lowers(aten.convolution_backward.default)
+def _convolution_backward(outs: list[Any], grad: Tensor, x: Tensor, weight: Tensor, *settings: Any) -> list[Any]:
+    _, stride, padding, dilation, transposed, _, groups, wanted = settings
+    _check_types(x, weight, grad)
+    windows = windows_of(weight.shape[2:], stride, padding, dilation, rank=x.ndim - 2)
+    grad = in_memory(grad, channels_last(grad))
+    results: list[Tensor | None] = [None] * 3
+    if outs[0] and transposed:
+        results[0] = _forward(grad, weight, windows, groups, x.shape[2:])
+    elif outs[0]:
+        results[0] = _input_gradient(grad, weight, windows, groups, x.shape)
+    results[1] = _weight_gradient(*((grad, x) if transposed else (x, grad)), windows, groups)
+    results[2] = reshape(reduce(grad, [0, *range(2, grad.ndim)]), [grad.shape[1]])
+    return results

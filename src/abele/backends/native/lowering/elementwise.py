@@ -1,0 +1,280 @@
+"""Ops that work on each element by itself."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from abele.backends.native.index import ZERO, Index
+from abele.backends.native.lowering.reductions import guarded
+from abele.backends.native.lowering.registry import Decline, aten, lowers, require
+from abele.backends.native.lowering.shapes import add_boxes, iota
+from abele.backends.native.scalar import COMPUTED_AS, Scalar, const
+from abele.backends.native.tensor import Map, Tensor, cast, full, pointwise
+from abele.ir import TensorSpec
+from abele.trace import random
+
+#: Functions that have no vector form here go through the C library, which is worth it for this many elements at most.
+_FEW = 512
+_SMALL_INTEGERS = (torch.int8, torch.uint8, torch.int16)
+#: As in `trace.random.uniform`: a shift, a factor, and whether the upper half of the key is added.
+_HASH_ROUNDS = ((16, 0x21F0AAAD, False), (15, 0x735A2D97, True), (15, 0x846CA68B, False))
+_SQRT_HALF, _GELU_SCALE, _GELU_CUBIC = math.sqrt(0.5), math.sqrt(2 / math.pi), 0.044715
+
+
+def apply(function: Callable[..., Scalar], dtype: torch.dtype, *operands: Any, result: Any = None) -> Tensor:
+    """`function` of the operands, tensors and numbers alike, once each is converted to `dtype`."""
+    require(dtype not in _SMALL_INTEGERS)
+    wide = COMPUTED_AS[dtype]
+
+    def converted(*values: Any) -> Scalar:
+        return function(*[value.to(wide) if isinstance(value, Scalar) else const(value, wide) for value in values])
+
+    if not any(isinstance(operand, Tensor) for operand in operands):
+        operands = (full((), operands[0], wide), *operands[1:])
+    return pointwise(converted, *operands, dtype=result or wide)
+
+
+def _elementwise(function: Callable[..., Scalar], *ops: Any) -> None:
+    lowers(*ops)(lambda out, *operands: apply(function, out.dtype, *operands))
+
+
+def _floating(function: Callable[..., Scalar], *ops: Any, vector: bool = True) -> None:
+    @lowers(*ops)
+    def rule(out: TensorSpec, *operands: Any) -> Tensor:
+        require(out.dtype.is_floating_point)
+        require(out.numel <= _FEW or (vector and out.dtype != torch.float64))
+        return apply(function, out.dtype, *operands)
+
+
+def sigmoid(x: Scalar) -> Scalar:
+    return 1 / (1 + (-x).unary("exp"))
+
+
+def _silu_backward(grad: Scalar, x: Scalar) -> Scalar:
+    return grad * sigmoid(x) * (1 + x * (1 - sigmoid(x)))
+
+
+def _lerp(start: Scalar, end: Scalar, weight: Scalar) -> Scalar:
+    near = weight.unary("abs") < 0.5
+    return near.where(start, end) + near.where(weight, weight - 1) * (end - start)
+
+
+def _sign(x: Scalar) -> Scalar:
+    return x if x.dtype == torch.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+
+
+_elementwise(operator.mul, aten.mul.Tensor, aten.mul.Scalar)
+_elementwise(operator.truediv, aten.div.Tensor, aten.div.Scalar, aten.true_divide.Tensor)
+_elementwise(operator.neg, aten.neg.default)
+_elementwise(operator.invert, aten.bitwise_not.default)
+_elementwise(operator.and_, aten.bitwise_and.Tensor, aten.bitwise_and.Scalar)
+_elementwise(operator.or_, aten.bitwise_or.Tensor, aten.bitwise_or.Scalar)
+_elementwise(operator.xor, aten.bitwise_xor.Tensor, aten.bitwise_xor.Scalar)
+_elementwise(Scalar.maximum, aten.maximum.default, aten.clamp_min.default, aten.clamp_min.Tensor)
+_elementwise(Scalar.minimum, aten.minimum.default, aten.clamp_max.default, aten.clamp_max.Tensor)
+_elementwise(_sign, aten.sign.default, aten.sgn.default)
+_elementwise(_lerp, aten.lerp.Scalar, aten.lerp.Tensor)
+_elementwise(lambda x: x.unary("abs"), aten.abs.default)
+_elementwise(lambda x: (x < 0).where(0, x), aten.relu.default)
+_elementwise(lambda x: 1 / x, aten.reciprocal.default)
+_elementwise(lambda x: x.unary("sqrt"), aten.sqrt.default)
+_elementwise(lambda x: 1 / x.unary("sqrt"), aten.rsqrt.default)
+_elementwise(lambda grad, x, threshold: (x <= threshold).where(0, grad), aten.threshold_backward.default)
+_elementwise(lambda grad, y: grad * (1 - y) * y, aten.sigmoid_backward.default)
+_elementwise(lambda grad, y: grad * (1 - y * y), aten.tanh_backward.default)
+_floating(sigmoid, aten.sigmoid.default)
+_floating(lambda x: x * sigmoid(x), aten.silu.default)
+_floating(_silu_backward, aten.silu_backward.default)
+for _name in ("exp", "log", "tanh", "erf", "log1p", "expm1"):
+    _floating(operator.methodcaller("unary", _name), getattr(aten, _name).default)
+for _name in ("sin", "cos", "tan", "log2", "log10", "exp2", "atan", "erfc"):
+    _floating(operator.methodcaller("unary", _name), getattr(aten, _name).default, vector=False)
+_floating(lambda x, y: x.binary("pow", y), aten.pow.Tensor_Tensor, aten.pow.Scalar, vector=False)
+
+
+def _rounding(name: str) -> None:
+    def rounded(x: Scalar) -> Scalar:
+        return x.unary(name) if x.dtype.is_floating_point else x
+
+    _elementwise(rounded, getattr(aten, name).default)
+
+
+for _name in ("floor", "ceil", "trunc", "round"):
+    _rounding(_name)
+
+
+@lowers(aten.add.Tensor, aten.add.Scalar)
+def _add(out: TensorSpec, x: Any, y: Any, alpha: Any = 1) -> Tensor:
+    return (alpha == 1 and add_boxes(x, y)) or apply(lambda a, b: a + b * alpha, out.dtype, x, y)
+
+
+@lowers(aten.sub.Tensor, aten.sub.Scalar)
+def _sub(out: TensorSpec, x: Any, y: Any, alpha: Any = 1) -> Tensor:
+    return apply(lambda a, b: a - b * alpha, out.dtype, x, y)
+
+
+@lowers(aten.rsub.Tensor, aten.rsub.Scalar)
+def _rsub(out: TensorSpec, x: Any, y: Any, alpha: Any = 1) -> Tensor:
+    return _sub(out, y, x, alpha)
+
+
+@lowers(aten.addcmul.default)
+def _addcmul(out: TensorSpec, x: Tensor, y: Tensor, z: Tensor, value: Any = 1) -> Tensor:
+    return apply(lambda a, b, c: a + b * value * c, out.dtype, x, y, z)
+
+
+@lowers(aten.addcdiv.default)
+def _addcdiv(out: TensorSpec, x: Tensor, y: Tensor, z: Tensor, value: Any = 1) -> Tensor:
+    return apply(lambda a, b, c: a + b * value / c, out.dtype, x, y, z)
+
+
+@lowers(aten.pow.Tensor_Scalar)
+def _pow(out: TensorSpec, x: Tensor, exponent: Any) -> Tensor:
+    forms: dict[float, Callable[[Scalar], Scalar]] = {
+        0: lambda v: const(1, v.dtype),
+        1: lambda v: v,
+        2: lambda v: v * v,
+        3: lambda v: v * v * v,
+        0.5: lambda v: v.unary("sqrt"),
+        -0.5: lambda v: 1 / v.unary("sqrt"),
+        -1: lambda v: 1 / v,
+        -2: lambda v: 1 / (v * v),
+    }
+    require(out.dtype.is_floating_point or exponent in (0, 1, 2, 3))
+    require(exponent in forms or out.numel <= _FEW)
+    return apply(forms.get(exponent, lambda v: v.binary("pow", exponent)), out.dtype, x)
+
+
+def _divide_integers(op: str, out: TensorSpec, x: Any, y: Any) -> Tensor:
+    require(out.dtype in (torch.int32, torch.int64))
+    if isinstance(y, Tensor):
+        y = guarded(y, pointwise(lambda v: v.eq(0), y, dtype=torch.bool), RuntimeError, "ZeroDivisionError")
+    require(y != 0)
+    return apply(lambda a, b: a.binary(op, b), out.dtype, x, y)
+
+
+@lowers(aten.div.Tensor_mode, aten.div.Scalar_mode, aten.floor_divide.default)
+def _div(out: TensorSpec, x: Any, y: Any, rounding_mode: str | None = "floor") -> Tensor:
+    if rounding_mode is None:
+        return apply(operator.truediv, out.dtype, x, y)
+    return _divide_integers(f"{rounding_mode}_divide", out, x, y)
+
+
+@lowers(aten.remainder.Tensor, aten.remainder.Scalar)
+def _remainder(out: TensorSpec, x: Any, y: Any) -> Tensor:
+    return _divide_integers("remainder", out, x, y)
+
+
+@lowers(aten.clamp.default, aten.clamp.Tensor)
+def _clamp(out: TensorSpec, x: Tensor, low: Any = None, high: Any = None) -> Tensor:
+    x = x if low is None else apply(Scalar.maximum, out.dtype, x, low)
+    return x if high is None else apply(Scalar.minimum, out.dtype, x, high)
+
+
+@lowers(aten.hardtanh.default)
+def _hardtanh(out: TensorSpec, x: Tensor, low: Any = -1, high: Any = 1) -> Tensor:
+    return _clamp(out, x, low, high)
+
+
+@lowers(aten.where.self)
+def _where(out: TensorSpec, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    x, y = cast(x, out.dtype), cast(y, out.dtype)
+    return pointwise(Scalar.where, cast(condition, torch.bool), x, y, dtype=out.dtype)
+
+
+@lowers(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
+def _masked_fill(out: TensorSpec, x: Tensor, mask: Tensor, value: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        limits = torch.finfo(out.dtype) if out.dtype.is_floating_point else None
+        require(not limits or not limits.max < abs(value) < math.inf)  # Torch refuses a value that overflows.
+        value = full((), value, out.dtype)
+    return _where(out, mask, value, x)
+
+
+def _comparison(compare: Callable[[Scalar, Scalar], Scalar], op: Any) -> None:
+    @lowers(op.Tensor, op.Scalar)
+    def rule(out: TensorSpec, *operands: Any) -> Tensor:
+        samples = [torch.empty([0][: x.ndim], dtype=x.dtype) if isinstance(x, Tensor) else x for x in operands]
+        dtype = torch.result_type(*samples)
+        if dtype == torch.int32 and any(type(x) is int and abs(x) >= 2**31 for x in operands):
+            raise Decline
+        converted = [cast(x, dtype) if isinstance(x, Tensor) else full((), x, dtype) for x in operands]
+        return apply(compare, dtype, *converted, result=torch.bool)
+
+
+_comparison(Scalar.eq, aten.eq)
+_comparison(Scalar.ne, aten.ne)
+for _name in ("lt", "le", "gt", "ge"):
+    _comparison(getattr(operator, _name), getattr(aten, _name))
+
+
+def _logical(function: Callable[..., Scalar], op: Any) -> None:
+    lowers(op.default)(lambda out, *operands: apply(function, torch.bool, *operands))
+
+
+_logical(operator.and_, aten.logical_and)
+_logical(operator.or_, aten.logical_or)
+_logical(operator.xor, aten.logical_xor)
+_logical(operator.invert, aten.logical_not)
+
+
+@lowers(aten.isnan.default)
+def _isnan(out: TensorSpec, x: Tensor) -> Tensor:
+    return pointwise(lambda v: v.ne(v), x, dtype=torch.bool)
+
+
+@lowers(aten.isinf.default)
+def _isinf(out: TensorSpec, x: Tensor) -> Tensor:
+    if not x.dtype.is_floating_point:
+        return full(out.shape, False, torch.bool)
+    return pointwise(lambda v: v.unary("abs").eq(math.inf), x, dtype=torch.bool)
+
+
+def _gelu_tanh(x: Scalar) -> Scalar:
+    return (_GELU_SCALE * (x + _GELU_CUBIC * (x * x * x))).unary("tanh")
+
+
+@lowers(aten.gelu.default)
+def _gelu(out: TensorSpec, x: Tensor, approximate: str = "none") -> Tensor:
+    if approximate == "tanh":
+        return apply(lambda v: 0.5 * v * (1 + _gelu_tanh(v)), out.dtype, x)
+    return apply(lambda v: 0.5 * v * (1 + (v * _SQRT_HALF).unary("erf")), out.dtype, x)
+
+
+@lowers(aten.gelu_backward.default)
+def _gelu_backward(out: TensorSpec, grad: Tensor, x: Tensor, approximate: str = "none") -> Tensor:
+    def exact(g: Scalar, v: Scalar) -> Scalar:
+        density = (v * v * -0.5).unary("exp") * (_GELU_SCALE / 2)
+        return g * (0.5 * (1 + (v * _SQRT_HALF).unary("erf")) + v * density)
+
+    def approximated(g: Scalar, v: Scalar) -> Scalar:
+        tanh = _gelu_tanh(v)
+        return g * (0.5 * (1 + tanh) + 0.5 * v * (1 - tanh * tanh) * (_GELU_SCALE * (1 + 3 * _GELU_CUBIC * (v * v))))
+
+    return apply(approximated if approximate == "tanh" else exact, out.dtype, grad, x)
+
+
+@lowers(aten.view.dtype)
+def _reinterpret(out: TensorSpec, x: Tensor, dtype: torch.dtype) -> Tensor:
+    require({x.dtype, dtype} in ({torch.float32, torch.int32}, {torch.float64, torch.int64}))
+    return pointwise(lambda v: Scalar("bits", dtype, v), x, dtype=dtype)
+
+
+@lowers(random.uniform)
+def _uniform(out: TensorSpec, key: Tensor, site: int, shape: Any) -> Tensor:
+    require(out.numel < 2**31)
+
+    def mixed(_: Any) -> Scalar:
+        return Scalar("mix", torch.int64, key.at([ZERO]), key.at([Index.of(1)]), const(site, torch.int64))
+
+    def draw(count: Scalar, bits: Scalar) -> Scalar:
+        x = count + bits.to(torch.int32)
+        for shift, factor, salted in _HASH_ROUNDS:
+            x ^= x.binary("shift_right", shift)
+            x = (x + bits.binary("shift_right", 32).to(torch.int32) if salted else x) * factor
+        return x.binary("shift_right", 8).to(torch.float32) * 2.0**-24
+
+    return pointwise(draw, iota(out.shape), Map((), torch.int64, [key], mixed, repeats=True), dtype=torch.float32)

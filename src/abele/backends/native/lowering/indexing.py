@@ -1,0 +1,204 @@
+"""Ops that follow indices held in tensors. Every index is checked, and clamped as well, before it is followed."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from abele.backends.native.index import Index
+from abele.backends.native.lowering.reductions import guarded, reduce
+from abele.backends.native.lowering.registry import aten, lowers, require
+from abele.backends.native.lowering.shapes import iota
+from abele.backends.native.scalar import COMPUTED_AS, Scalar
+from abele.backends.native.tensor import (
+    Assembly,
+    Map,
+    Piece,
+    Point,
+    Tensor,
+    along,
+    crop,
+    expand,
+    full,
+    pointwise,
+    reshape,
+)
+from abele.ir import TensorSpec
+
+Locate = Callable[[Point], Point]
+
+
+def _checked(indices: Tensor, size: int, error: type[Exception] = IndexError, negative: bool = False) -> Tensor:
+    require(indices.dtype in (torch.int32, torch.int64))
+    bad = pointwise(lambda i: (i < (-size if negative else 0)) | (i >= size), indices, dtype=torch.bool)
+    indices = guarded(indices, bad, error, f"index out of range: it is out of bounds for an axis of size {size}")
+    return pointwise(lambda i: (i < 0).where(i + size, i), indices) if negative else indices
+
+
+def _gathered(out: TensorSpec, x: Tensor, lookups: Sequence[Tensor], locate: Locate) -> Tensor:
+    return Map(out.shape, x.dtype, [x, *lookups], lambda index: x.at(locate(index)), repeats=True)
+
+
+def _scattered(base: Tensor, value: Tensor, lookups: Sequence[Tensor], locate: Locate, accumulate: bool) -> Tensor:
+    require(not accumulate or base.dtype.is_floating_point or base.dtype in (torch.int32, torch.int64))
+    pieces = [Piece(base, lambda index: index), Piece(value, locate, lookups, accumulate)]
+    return Assembly(base.shape, COMPUTED_AS[base.dtype], pieces, disjoint=False)
+
+
+def _rows(indices: Tensor, x_shape: Sequence[int], axis: int) -> Locate:
+    """For results in which the axes of `indices` stand in place of `axis`."""
+    end = axis + indices.ndim
+    return lambda i: [*i[:axis], indices.at(i[axis:end]).as_index(x_shape[axis]), *i[end:]]
+
+
+def _elements(indices: Tensor, x_shape: Sequence[int], axis: int) -> Locate:
+    """For results with the shape of `indices`."""
+    return lambda i: [*i[:axis], indices.at(i).as_index(x_shape[axis]), *i[axis + 1 :]]
+
+
+@lowers(aten.embedding.default)
+def _embedding(out: TensorSpec, table: Tensor, indices: Tensor, *_: Any) -> Tensor:
+    indices = _checked(indices, table.shape[0])
+    return _gathered(out, table, [indices], _rows(indices, table.shape, 0))
+
+
+@lowers(aten.embedding_dense_backward.default)
+def _embedding_backward(out: TensorSpec, grad: Tensor, indices: Tensor, _: int, padding: int, by_count: bool) -> Tensor:
+    require(not by_count)
+    if padding >= 0:
+        grad = pointwise(lambda g, i: i.eq(padding).where(0, g), grad, reshape(indices, [*indices.shape, 1]))
+    return _scattered(full(out.shape, 0, out.dtype), grad, [indices], _rows(indices, out.shape, 0), True)
+
+
+def _axis_and_vector(x: Tensor, axis: int, indices: Tensor) -> tuple[int, Tensor]:
+    require(x.ndim)
+    return axis % x.ndim, _checked(reshape(indices, [indices.numel]), x.shape[axis])
+
+
+@lowers(aten.index_select.default)
+def _index_select(out: TensorSpec, x: Tensor, axis: int, indices: Tensor) -> Tensor:
+    axis, indices = _axis_and_vector(x, axis, indices)
+    return _gathered(out, x, [indices], _rows(indices, x.shape, axis))
+
+
+def _write_rows(x: Tensor, axis: int, indices: Tensor, value: Tensor, accumulate: bool) -> Tensor:
+    axis, indices = _axis_and_vector(x, axis, indices)
+    require(value.shape == tuple(map(len, along(x.shape, axis, range(indices.numel)))))
+    return _scattered(x, value, [indices], _rows(indices, x.shape, axis), accumulate)
+
+
+@lowers(aten.index_add.default)
+def _index_add(out: TensorSpec, x: Tensor, axis: int, indices: Tensor, value: Tensor, alpha: Any = 1) -> Tensor:
+    return _write_rows(x, axis, indices, pointwise(lambda v: v * alpha, value), True)
+
+
+@lowers(aten.index_copy.default)
+def _index_copy(out: TensorSpec, x: Tensor, axis: int, indices: Tensor, value: Tensor) -> Tensor:
+    return _write_rows(x, axis, indices, value, False)
+
+
+def _axis_and_elements(x: Tensor, axis: int, indices: Tensor) -> tuple[Tensor, Locate]:
+    require(x.ndim and x.ndim == indices.ndim)
+    axis %= x.ndim
+    require(all(a == axis or indices.shape[a] <= x.shape[a] for a in range(x.ndim)))
+    indices = _checked(indices, x.shape[axis], RuntimeError)
+    return indices, _elements(indices, x.shape, axis)
+
+
+@lowers(aten.gather.default)
+def _gather(out: TensorSpec, x: Tensor, axis: int, indices: Tensor, **_: Any) -> Tensor:
+    indices, locate = _axis_and_elements(x, axis, indices)
+    return _gathered(out, x, [indices], locate)
+
+
+def _scatter(x: Tensor, axis: int, indices: Tensor, value: Any, accumulate: bool) -> Tensor:
+    indices, locate = _axis_and_elements(x, axis, indices)
+    if isinstance(value, Tensor):
+        require(value.ndim == indices.ndim and all(map(operator.le, indices.shape, value.shape)))
+        value = crop(value, list(map(range, indices.shape)))
+    else:
+        value = full(indices.shape, value, x.dtype)
+    return _scattered(x, value, [indices], locate, accumulate)
+
+
+lowers(aten.scatter.src, aten.scatter.value)(lambda out, *args: _scatter(*args, False))  # type: ignore[call-arg]
+lowers(aten.scatter_add.default)(lambda out, *args: _scatter(*args, True))  # type: ignore[call-arg]
+
+
+def _advanced(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[list[int], list[Tensor], Locate]:
+    """NumPy's advanced indexing: the result's shape, the index tensors, and where each element comes from."""
+    given = {a: _checked(i, x.shape[a], negative=True) for a, i in enumerate(indices) if i is not None}
+    require(given)
+    shape = list(torch.broadcast_shapes(*(index.shape for index in given.values())))
+    given = {axis: expand(index, shape) for axis, index in given.items()}
+    start = min(given) if max(given) - min(given) + 1 == len(given) else 0
+    others = [size for axis, size in enumerate(x.shape) if axis not in given]
+
+    def locate(index: Point) -> list[Index]:
+        inner, rest = index[start : start + len(shape)], iter([*index[:start], *index[start + len(shape) :]])
+        return [given[a].at(inner).as_index(n) if a in given else next(rest) for a, n in enumerate(x.shape)]
+
+    return [*others[:start], *shape, *others[start:]], list(given.values()), locate
+
+
+@lowers(aten.index.Tensor)
+def _index(out: TensorSpec, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    shape, lookups, locate = _advanced(x, indices)
+    require(tuple(shape) == out.shape)
+    return _gathered(out, x, lookups, locate)
+
+
+@lowers(aten.index_put.default, aten._index_put_impl.default)
+def _index_put(out: TensorSpec, x: Tensor, indices: Any, value: Tensor, accumulate: bool = False, *_: Any) -> Tensor:
+    shape, lookups, locate = _advanced(x, indices)
+    require(value.dtype == x.dtype and value.ndim <= len(shape))
+    require(all(have in (1, need) for have, need in zip(value.shape[::-1], shape[::-1], strict=False)))
+    return _scattered(x, expand(value, shape), lookups, locate, accumulate)
+
+
+_NO_REDUCTION, _MEAN = 0, 1
+
+
+def _class_weights(x: Tensor, target: Tensor, weight: Tensor | None, ignored: int) -> Tensor:
+    """Each target's weight in the loss: 0 for one that is ignored."""
+    if weight is None:
+        return pointwise(lambda t: t.ne(ignored), target, dtype=COMPUTED_AS[x.dtype])
+    picked = _gathered(TensorSpec(target.shape, x.dtype), weight, [target], _rows(target, weight.shape, 0))
+    return pointwise(lambda w, t: t.eq(ignored).where(0, w), picked, target)
+
+
+def _with_class_axis(x: Tensor, target: Tensor) -> tuple[int, Tensor]:
+    axis = min(x.ndim - 1, 1)
+    shape = [len(span) for span in along(x.shape, axis, range(1))]
+    require(target.dtype == torch.int64 and target.numel * x.shape[axis] == x.numel)
+    return axis, reshape(target, shape)
+
+
+@lowers(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
+def _nll(outs: list[TensorSpec], x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int) -> list[Tensor]:
+    axis, target = _with_class_axis(x, target)
+    classes = x.shape[axis]
+    bad = pointwise(lambda t: ((t < 0) | (t >= classes)) & t.ne(ignored), target, dtype=torch.bool)
+    target = guarded(target, bad, IndexError, f"Target is out of bounds for {classes} classes")
+    picked = _gathered(TensorSpec(target.shape, x.dtype), x, [target], _elements(target, x.shape, axis))
+    weights = _class_weights(x, target, weight, ignored)
+    losses = pointwise(lambda v, w, t: t.eq(ignored).where(0, -(v * w)), picked, weights, target)
+    if reduction == _NO_REDUCTION:
+        return [reshape(losses, outs[0].shape), reshape(weights, ()) if x.ndim == 1 else full((), 0, x.dtype)]
+    loss, count = (reshape(reduce(part, range(x.ndim)), ()) for part in (losses, weights))
+    return [pointwise(operator.truediv, loss, count) if reduction == _MEAN else loss, count]
+
+
+@lowers(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
+def _nll_backward(
+    out: TensorSpec, grad: Tensor, x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int, count: Tensor
+) -> Tensor:
+    axis, target = _with_class_axis(x, target)
+    grad = reshape(grad, target.shape) if reduction == _NO_REDUCTION else grad
+    grad = pointwise(operator.truediv, grad, count) if reduction == _MEAN else grad
+
+    def spread(g: Scalar, w: Scalar, t: Scalar, label: Scalar) -> Scalar:
+        return label.eq(t.eq(ignored).where(-1, t).to(torch.int32)).where(-(g * w), 0)
+
+    return pointwise(spread, grad, _class_weights(x, target, weight, ignored), target, iota(x.shape, axis))

@@ -1,0 +1,216 @@
+"""Ops that make, view and rearrange tensors."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from abele.backends.native.index import ZERO, Index, dot, flatten
+from abele.backends.native.lowering.registry import aten, lowers, require
+from abele.backends.native.scalar import position
+from abele.backends.native.tensor import (
+    Assembly,
+    Map,
+    Piece,
+    Point,
+    Tensor,
+    along,
+    cast,
+    crop,
+    expand,
+    from_boxes,
+    full,
+    pad,
+    permute,
+    pointwise,
+    reshape,
+    view,
+)
+from abele.ir import TensorSpec
+from abele.trace.memory import strided_read, strided_write
+
+prims = torch.ops.prims
+
+
+def iota(shape: Sequence[int], axis: int | None = None) -> Tensor:
+    """Each element's position along `axis`, or in the flattened tensor."""
+    count = TensorSpec(tuple(shape), torch.int32).numel if axis is None else shape[axis]
+    dtype = torch.int32 if count < 2**31 else torch.int64
+    return Map(shape, dtype, [], lambda i: position(flatten(i, shape) if axis is None else i[axis], dtype), free=True)
+
+
+@lowers(aten.full.default)
+def _full(out: TensorSpec, shape: Any, value: Any, **_: Any) -> Tensor:
+    return full(out.shape, value, out.dtype)
+
+
+@lowers(aten.arange.default, aten.arange.start, aten.arange.start_step)
+def _arange(out: TensorSpec, *bounds: Any, **_: Any) -> Tensor:
+    require(all(type(bound) is int for bound in bounds) and out.dtype in (torch.int32, torch.int64))
+    start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
+    return Map(out.shape, out.dtype, [], lambda index: position(index[0] * step + start, out.dtype), free=True)
+
+
+@lowers(aten.clone.default, aten.alias.default, aten.detach.default, aten._to_copy.default, aten.lift_fresh.default)
+@lowers(aten.lift_fresh_copy.default, prims.convert_element_type.default)
+def _same(out: TensorSpec, x: Tensor, *_: Any, **__: Any) -> Tensor:
+    return x
+
+
+@lowers(aten.reshape.default, aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
+def _reshape(out: TensorSpec, x: Tensor, *_: Any) -> Tensor:
+    return reshape(x, out.shape)
+
+
+@lowers(aten.permute.default)
+def _permute(out: TensorSpec, x: Tensor, order: Sequence[int]) -> Tensor:
+    return permute(x, order)
+
+
+@lowers(aten.t.default, aten.transpose.int)
+def transpose(out: TensorSpec | None, x: Tensor, first: int = -2, second: int = -1) -> Tensor:
+    if x.ndim < 2:
+        return x
+    order = list(range(x.ndim))
+    order[first], order[second] = order[second], order[first]
+    return permute(x, order)
+
+
+@lowers(aten.expand.default)
+def _expand(out: TensorSpec, x: Tensor, *_: Any, **__: Any) -> Tensor:
+    return expand(x, out.shape)
+
+
+def _slice_of(shape: Sequence[int], axis: int, start: int | None, end: int | None, step: int) -> list[range]:
+    span = range(shape[axis])[start:end:step]
+    return along(shape, axis, span if step > 1 else range(span.start, span.start + len(span)))
+
+
+def _one_of(shape: Sequence[int], axis: int, index: int) -> list[range]:
+    return _slice_of(shape, axis, index % shape[axis], index % shape[axis] + 1, 1)
+
+
+@lowers(aten.slice.Tensor)
+def _slice(out: TensorSpec, x: Tensor, axis: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Tensor:
+    return x if out.shape == x.shape else crop(x, _slice_of(x.shape, axis, start, end, step))
+
+
+@lowers(aten.select.int)
+def _select(out: TensorSpec, x: Tensor, axis: int, index: int) -> Tensor:
+    axis %= x.ndim
+    return view(x, out.shape, lambda i: [*i[:axis], Index.of(index % x.shape[axis]), *i[axis:]])
+
+
+@lowers(aten.unbind.int)
+def _unbind(outs: list[TensorSpec], x: Tensor, axis: int = 0) -> list[Tensor]:
+    return [_select(out, x, axis, index) for index, out in enumerate(outs)]
+
+
+def _spans(parts: Sequence[Any], axis: int) -> list[range]:
+    ends = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
+    return [range(start, end) for start, end in itertools.pairwise(ends)]
+
+
+@lowers(aten.split.Tensor, aten.split_with_sizes.default, aten.unsafe_split_with_sizes.default)
+def _split(outs: list[TensorSpec], x: Tensor, sizes: Any, axis: int = 0) -> list[Tensor]:
+    return [crop(x, along(x.shape, axis, span)) for span in _spans(outs, axis)]
+
+
+@lowers(aten.cat.default)
+def _cat(out: TensorSpec, parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+    parts = [cast(part, out.dtype) for part in parts if part.numel]
+    boxes = [(along(out.shape, axis, span), part) for span, part in zip(_spans(parts, axis), parts, strict=True)]
+    return parts[0] if len(parts) == 1 else from_boxes(out.shape, out.dtype, boxes)
+
+
+_cat.takes_empty = True  # type: ignore[attr-defined]
+
+
+@lowers(aten.stack.default)
+def _stack(out: TensorSpec, parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+    shape = [len(span) for span in along(out.shape, axis, range(1))]
+    return _cat(out, [reshape(part, shape) for part in parts], axis)
+
+
+@lowers(aten.constant_pad_nd.default)
+def _pad(out: TensorSpec, x: Tensor, margins: Sequence[int], value: Any = 0) -> Tensor:
+    return pad(x, list(zip(margins[::2], margins[1::2], strict=True))[::-1], value)
+
+
+@lowers(aten.slice_backward.default)
+def _slice_backward(out: TensorSpec, grad: Tensor, shape: Any, axis: int, start: int, end: int, step: int) -> Tensor:
+    if grad.shape == out.shape:
+        return grad
+    return from_boxes(out.shape, out.dtype, [(_slice_of(out.shape, axis, start, end, step), grad)])
+
+
+@lowers(aten.select_backward.default)
+def _select_backward(out: TensorSpec, grad: Tensor, shape: Any, axis: int, index: int) -> Tensor:
+    box = _one_of(out.shape, axis, index)
+    return from_boxes(out.shape, out.dtype, [(box, reshape(grad, map(len, box)))])
+
+
+def add_boxes(first: Any, second: Any) -> Tensor | None:
+    """The sum of two tensors that are zero but for boxes which do not meet, as the gradients of slices are."""
+    if not all(isinstance(x, Assembly) and x.boxes for x in (first, second)):
+        return None
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return None
+    for (one, _), (other, _) in itertools.product(first.boxes, second.boxes):
+        if all(a[0] <= b[-1] and b[0] <= a[-1] for a, b in zip(one, other, strict=True)):
+            return None
+    return from_boxes(first.shape, first.dtype, first.boxes + second.boxes)
+
+
+@lowers(aten.flip.default)
+def _flip(out: TensorSpec, x: Tensor, axes: Sequence[int]) -> Tensor:
+    flipped = {axis % max(x.ndim, 1) for axis in axes}
+    return crop(x, [range(size)[:: -1 if axis in flipped else 1] for axis, size in enumerate(x.shape)])
+
+
+@lowers(aten.repeat.default)
+def _repeat(out: TensorSpec, x: Tensor, counts: Sequence[int]) -> Tensor:
+    added = len(counts) - x.ndim
+    return view(x, out.shape, lambda i: [j % n if n > 1 else ZERO for j, n in zip(i[added:], x.shape, strict=True)])
+
+
+@lowers(aten.unfold.default)
+def _unfold(out: TensorSpec, x: Tensor, axis: int, size: int, step: int) -> Tensor:
+    require(x.ndim)
+    axis %= x.ndim
+    return view(x, out.shape, lambda i: [*i[:axis], i[axis] * step + i[-1], *i[axis + 1 : -1]])
+
+
+@lowers(aten.tril.default)
+def _tril(out: TensorSpec, x: Tensor, diagonal: int = 0) -> Tensor:
+    return pointwise(lambda v, row, col: (col - row <= diagonal).where(v, 0), x, iota(x.shape, -2), iota(x.shape, -1))
+
+
+@lowers(aten.triu.default)
+def _triu(out: TensorSpec, x: Tensor, diagonal: int = 0) -> Tensor:
+    return pointwise(lambda v, row, col: (col - row >= diagonal).where(v, 0), x, iota(x.shape, -2), iota(x.shape, -1))
+
+
+def _strided(flat: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> Any:
+    require(0 <= offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) < flat.numel)
+
+    def locate(index: Point) -> Point:
+        return [dot(index, strides, offset)]
+
+    return locate
+
+
+@lowers(strided_read)
+def _strided_read(out: TensorSpec, flat: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:
+    return view(flat, shape, _strided(flat, shape, strides, offset))
+
+
+@lowers(strided_write)
+def _strided_write(out: TensorSpec, flat: Tensor, value: Tensor, strides: Sequence[int], offset: int) -> Tensor:
+    reach = 0
+    for stride, size in sorted(zip(strides, value.shape, strict=True)):
+        require(size == 1 or stride > reach)  # Otherwise elements may overlap.
+        reach += stride * (size - 1)
+    pieces = [Piece(flat, lambda index: index), Piece(value, _strided(flat, value.shape, strides, offset))]
+    return Assembly(out.shape, out.dtype, pieces, disjoint=False)

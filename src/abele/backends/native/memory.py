@@ -1,0 +1,104 @@
+"""Plans scratch memory once, reusing what is no longer needed, and finds where threads must wait for each other."""
+
+import bisect
+import contextlib
+import mmap
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from abele.backends.native.kernel import Step
+from abele.backends.native.scalar import Buffer
+
+_ALIGNMENT = 64
+#: Kernels may read this many bytes past the end of scratch memory.
+_SLACK = 1024
+#: Buffers this small are never reused, which would only make threads wait.
+_SMALL = 256
+_HUGE_PAGE = 2**21
+
+
+class Arena(NamedTuple):
+    offsets: dict[Buffer, int]
+    size: int
+
+
+def _room(buffer: Buffer) -> int:
+    # The odd lines keep large buffers from falling on the same cache sets.
+    return -(-buffer.nbytes // _ALIGNMENT) * _ALIGNMENT + 5 * _ALIGNMENT * (buffer.nbytes >= 4096)
+
+
+def plan(steps: Sequence[Step], belongs: Callable[[Buffer], bool], reuse: bool = True) -> Arena:
+    used = [[buffer for buffer in (*step.writes, *step.reads) if belongs(buffer)] for step in steps]
+    last_use = {buffer: position for position, buffers in enumerate(used) for buffer in buffers}
+    offsets: dict[Buffer, int] = {}
+    gaps: list[tuple[int, int]] = []
+    end = 0
+    for buffer in last_use:
+        if buffer.nbytes <= _SMALL or not reuse:
+            offsets[buffer], end = end, end + _room(buffer)
+    lasting = set(offsets)
+    for position, buffers in enumerate(used):
+        for buffer in buffers:
+            if buffer not in offsets:
+                room = _room(buffer)
+                fitting = [gap for gap in gaps if gap[1] - gap[0] >= room] or [gap for gap in gaps if gap[1] == end]
+                start, stop = min(fitting, key=lambda gap: gap[1] - gap[0], default=(end, end))
+                if fitting:
+                    gaps.remove((start, stop))
+                if start + room < stop:
+                    bisect.insort(gaps, (start + room, stop))
+                offsets[buffer], end = start, max(end, start + room)
+        for buffer in dict.fromkeys(buffers):
+            if last_use[buffer] == position and buffer not in lasting:
+                _release(gaps, offsets[buffer], offsets[buffer] + _room(buffer))
+    return Arena(offsets, end + _SLACK)
+
+
+def _release(gaps: list[tuple[int, int]], start: int, stop: int) -> None:
+    position = bisect.bisect(gaps, (start, stop))
+    if position < len(gaps) and gaps[position][0] == stop:
+        stop = gaps.pop(position)[1]
+    if position and gaps[position - 1][1] == start:
+        position -= 1
+        start = gaps.pop(position)[0]
+    gaps.insert(position, (start, stop))
+
+
+def allocate(size: int) -> torch.Tensor:
+    """Zeroed bytes, on huge pages where the system has them."""
+    huge = size >= _HUGE_PAGE // 2 and hasattr(mmap, "MADV_HUGEPAGE")
+    block = mmap.mmap(-1, size + 2 * _HUGE_PAGE * huge, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    whole = torch.frombuffer(block, dtype=torch.uint8)
+    if not huge:
+        return whole
+    with contextlib.suppress(OSError):  # A kernel may be built without them.
+        block.madvise(mmap.MADV_HUGEPAGE)
+    return whole[-whole.data_ptr() % _HUGE_PAGE :][:size]
+
+
+def waits(steps: Sequence[Step], shared: Sequence[bool], offsets: dict[Buffer, int]) -> list[bool]:
+    """For each step, whether the threads must first meet. Steps that are not `shared` all run on the first thread."""
+
+    def overlap(one: Buffer, other: Buffer) -> bool:
+        if one not in offsets or other not in offsets:
+            return one is other
+        return offsets[one] < offsets[other] + other.nbytes and offsets[other] < offsets[one] + one.nbytes
+
+    result = []
+    # The reads and writes since the threads last met: of the first thread alone, and of all.
+    pending: tuple[list[tuple[list[Buffer], list[Buffer]]], ...] = ([], [])
+    for step, by_all in zip(steps, shared, strict=True):
+        reads, writes = step.reads, step.writes
+        earlier = pending[0] + pending[1] if by_all else pending[1]
+        wait = len(earlier) > 32 or any(
+            any(overlap(a, b) for a in wrote for b in (*reads, *writes))
+            or any(overlap(a, b) for a in read for b in writes)
+            for read, wrote in earlier
+        )
+        if wait:
+            pending = ([], [])
+        pending[by_all].append((reads, writes))
+        result.append(wait)
+    return result

@@ -1,0 +1,232 @@
+"""The value of one element, as an expression. Equal expressions are one object, so shared work is done once."""
+
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from abele.backends.native.index import Clamped, Index, Var
+
+#: The type in which each stored type is computed. Tensors of other types are left to PyTorch's kernels.
+COMPUTED_AS = {
+    **{dtype: dtype for dtype in (torch.float32, torch.float64, torch.int32, torch.int64, torch.bool)},
+    **dict.fromkeys((torch.float16, torch.bfloat16), torch.float32),
+    **dict.fromkeys((torch.int8, torch.uint8, torch.int16), torch.int32),
+}
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A block of memory. `frozen` scratch is filled once, from constants and frozen slots."""
+
+    numel: int
+    dtype: torch.dtype
+    kind: Literal["scratch", "state", "stream", "constant"] = "scratch"
+    frozen: bool = False
+    #: The slot's name, or the constant's value.
+    source: Any = None
+    #: Whether no element is written twice, so the kernels that fill it may run in any order.
+    written_once: bool = True
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+
+_INTERNED: "weakref.WeakValueDictionary[Any, Scalar]" = weakref.WeakValueDictionary()
+
+
+class Scalar:
+    """`op` applied to `args`. The leaves are `const`, `index`, `load` and `total`."""
+
+    __slots__ = ("op", "dtype", "args", "vars", "__weakref__")
+    op: str
+    dtype: torch.dtype
+    args: tuple[Any, ...]
+    vars: frozenset[Var]
+
+    def __new__(cls, op: str, dtype: torch.dtype, *args: Any) -> "Scalar":
+        key = (op, dtype, repr(args) if op == "const" else args)
+        self = _INTERNED.get(key)
+        if self is None:
+            self = _INTERNED[key] = super().__new__(cls)
+            self.op, self.dtype, self.args = op, dtype, args
+            self.vars = frozenset().union(*[arg.vars for arg in args if isinstance(arg, Scalar | Index | Var)])
+        return self
+
+    def to(self, dtype: torch.dtype) -> "Scalar":
+        """Convert, and round to `dtype` if it is narrower than the type it is computed in."""
+        wide, value = COMPUTED_AS[dtype], self
+        if value.op == "const" and (wide.is_floating_point or not value.dtype.is_floating_point):
+            value = const(value.args[0], wide)
+        elif value.op == "cast" and value.dtype == torch.int64 and value.args[0].dtype == wide == torch.int32:
+            value = value.args[0]
+        elif value.dtype != wide:
+            value = value.ne(0) if wide == torch.bool else Scalar("cast", wide, value)
+        return value if wide == dtype else Scalar("narrow", wide, value, dtype)
+
+    def binary(self, op: str, other: Any, result: torch.dtype | None = None) -> "Scalar":
+        first, second = _alike(self, other)
+        return Scalar(op, result or first.dtype, first, second)
+
+    def unary(self, op: str) -> "Scalar":
+        return Scalar(op, self.dtype, self)
+
+    def __add__(self, other: Any) -> "Scalar":
+        return self.binary("or" if self.dtype == torch.bool else "add", other)
+
+    def __mul__(self, other: Any) -> "Scalar":
+        if isinstance(other, int | float) and other == 1:
+            return self
+        return self.binary("and" if self.dtype == torch.bool else "mul", other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __sub__(self, other: Any) -> "Scalar":
+        return self.binary("sub", other)
+
+    def __rsub__(self, other: Any) -> "Scalar":
+        return const(other, self.dtype) - self
+
+    def __truediv__(self, other: Any) -> "Scalar":
+        return self.binary("div", other)
+
+    def __rtruediv__(self, other: Any) -> "Scalar":
+        return const(other, self.dtype) / self
+
+    def __neg__(self) -> "Scalar":
+        return self.unary("neg")
+
+    def __invert__(self) -> "Scalar":
+        return self.unary("not")
+
+    def __and__(self, other: Any) -> "Scalar":
+        return self.binary("and", other)
+
+    def __or__(self, other: Any) -> "Scalar":
+        return self.binary("or", other)
+
+    def __xor__(self, other: Any) -> "Scalar":
+        return self.binary("xor", other)
+
+    def __lt__(self, other: Any) -> "Scalar":
+        return self._compare("lt", other)
+
+    def __le__(self, other: Any) -> "Scalar":
+        return self._compare("le", other)
+
+    def __gt__(self, other: Any) -> "Scalar":
+        return self._compare("gt", other)
+
+    def __ge__(self, other: Any) -> "Scalar":
+        return self._compare("ge", other)
+
+    def eq(self, other: Any) -> "Scalar":
+        return self._compare("eq", other)
+
+    def ne(self, other: Any) -> "Scalar":
+        return self._compare("ne", other)
+
+    def _compare(self, op: str, other: Any) -> "Scalar":
+        first, second = _alike(self, other)
+        if first.dtype == torch.bool:
+            first, second = first.to(torch.int32), second.to(torch.int32)
+        return Scalar(op, torch.bool, first, second)
+
+    def maximum(self, other: Any) -> "Scalar":
+        return self.binary("or" if self.dtype == torch.bool else "max", other)
+
+    def minimum(self, other: Any) -> "Scalar":
+        return self.binary("and" if self.dtype == torch.bool else "min", other)
+
+    def where(self, chosen: Any, otherwise: Any) -> "Scalar":
+        chosen, otherwise = _alike(chosen, otherwise)
+        return Scalar("where", chosen.dtype, self, chosen, otherwise)
+
+    def as_index(self, size: int) -> Index:
+        return Index.of(Clamped(self, size))
+
+    def __bool__(self) -> bool:
+        raise TypeError("A Scalar has no value until its kernel runs.")
+
+
+def _alike(first: Any, second: Any) -> tuple[Scalar, Scalar]:
+    if not isinstance(first, Scalar):
+        return const(first, second.dtype), second
+    if not isinstance(second, Scalar):
+        return first, const(second, first.dtype)
+    dtype = torch.promote_types(first.dtype, second.dtype)
+    return first.to(dtype), second.to(dtype)
+
+
+def const(value: Any, dtype: torch.dtype) -> Scalar:
+    if dtype.is_floating_point:
+        value = torch.tensor(value, dtype=torch.float64).to(dtype).item() if dtype != torch.float64 else float(value)
+    elif dtype == torch.bool:
+        value = bool(value)
+    else:
+        half = 2 ** (8 * dtype.itemsize - 1)
+        value = (int(value) + half) % (2 * half) - half
+    return Scalar("const", dtype, value)
+
+
+def position(index: Index, dtype: torch.dtype = torch.int32) -> Scalar:
+    """An index as a number. Positions beyond int32 are for the caller to ask for as int64."""
+    return Scalar("index", dtype, index) if index.terms else const(index.offset, dtype)
+
+
+def load(buffer: Buffer, address: Index) -> Scalar:
+    return Scalar("load", COMPUTED_AS[buffer.dtype], buffer, address)
+
+
+#: Stands for the end of a kernel's reduction or product: what depends on it cannot be computed sooner.
+FINISHED = Var(2)
+
+
+def total(dtype: torch.dtype) -> Scalar:
+    """The result of the kernel's reduction or product, at the element being stored."""
+    return Scalar("total", dtype, FINISHED)
+
+
+def operands(value: Scalar | Index) -> Iterator[Scalar | Index]:
+    if isinstance(value, Index):
+        yield from (a.inner for a in value.atoms() if isinstance(a, Clamped) and isinstance(a.inner, Scalar))
+    else:
+        yield from (arg for arg in value.args if isinstance(arg, Scalar | Index))
+
+
+def walk(roots: Iterable[Scalar | Index]) -> list[Any]:
+    """Each scalar and index under `roots`, once, in a fixed order."""
+    seen: dict[Any, None] = {}
+    pending = list(roots)[::-1]
+    while pending:
+        value = pending.pop()
+        if value not in seen:
+            seen[value] = None
+            pending += list(operands(value))[::-1]
+    return list(seen)
+
+
+def loads(roots: Iterable[Scalar | Index]) -> list[Scalar]:
+    return [value for value in walk(roots) if isinstance(value, Scalar) and value.op == "load"]
+
+
+class Rewriter:
+    """Substitutes loop variables in expressions, and replaces loads whose value is at hand."""
+
+    def __init__(self, values: Mapping[Var, Index], known: Mapping[Scalar, Scalar] | None = None) -> None:
+        self._values, self._known = values, known or {}
+        self._done: dict[Any, Any] = {}
+
+    def __call__(self, value: Any) -> Any:
+        if not isinstance(value, Scalar | Index) or (not self._known and value.vars.isdisjoint(self._values)):
+            return value
+        if value not in self._done:
+            if isinstance(value, Index):
+                self._done[value] = value.substitute(self._values, self)
+            else:
+                new = Scalar(value.op, value.dtype, *map(self, value.args))
+                self._done[value] = self._known.get(new, new)
+        return self._done[value]

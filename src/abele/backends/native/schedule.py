@@ -1,0 +1,243 @@
+"""Decides which tensors reach memory, and in what layout, and writes a step for each."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from abele.backends import replay
+from abele.backends.native.index import ZERO, Index, Var, loop_over, strides_of
+from abele.backends.native.kernel import (
+    Contraction,
+    Dense,
+    Guard,
+    HostCall,
+    Kernel,
+    Reduction,
+    Step,
+    Store,
+    slope,
+    split_loops,
+)
+from abele.backends.native.lowering import Lowered
+from abele.backends.native.scalar import COMPUTED_AS, Buffer, Scalar, load, loads, total
+from abele.backends.native.target import Target
+from abele.backends.native.tensor import Assembly, Call, CallResult, Check, Map, Place, Product, Reduce, Stored, Tensor
+from abele.backends.native.tiling import possible_lanes, product_cycles
+
+#: An expression that inlines more recipes than this is stored, which bounds the size of every kernel.
+_MOST_INLINED = 40
+
+
+def schedule(lowered: Lowered, target: Target) -> list[Step]:
+    """Steps in an order in which they can run. Slots are written last, from copies; fusion removes most of those."""
+    roots = [*lowered.effects, *lowered.writes.values()]
+    tensors = _reachable(roots)
+    scheduler = _Scheduler(_shared(tensors, roots), set(lowered.writes.values()), target)
+    for tensor in tensors:
+        scheduler.visit(tensor)
+    written = {lowered.slots[slot] for slot in lowered.writes}
+    copies = {}
+    for slot, value in lowered.writes.items():
+        buffer = lowered.slots[slot]
+        if value.numel and not (isinstance(value, Stored) and value.place and value.place.buffer is buffer):
+            copies[buffer] = scheduler.dense(value, avoiding=written)
+    for buffer, source in copies.items():
+        scheduler.copy(source, buffer)
+    return scheduler.steps
+
+
+def _reachable(roots: Sequence[Tensor]) -> list[Tensor]:
+    seen, pending = set(roots), list(roots)
+    while pending:
+        fresh = {source for source in pending.pop().sources if source not in seen}
+        seen |= fresh
+        pending += fresh
+    return sorted(seen, key=lambda tensor: tensor.serial)
+
+
+def _is_view(tensor: Tensor) -> bool:
+    return isinstance(tensor, Map) and tensor.free and tensor.order is None
+
+
+def _shared(tensors: Sequence[Tensor], roots: Sequence[Tensor]) -> set[Tensor]:
+    """The tensors whose elements would be computed more than once if they were not stored."""
+    uses = Counter(roots)
+    for user in reversed(tensors):
+        each = uses[user] if _is_view(user) else 1
+        repeats = isinstance(user, Product) and not user.frozen or isinstance(user, Map) and user.repeats
+        for source in dict.fromkeys(user.sources):
+            uses[source] += each * (2 if repeats or source.frozen and not user.frozen else 1)
+            uses[source] = min(uses[source], 2)
+    return {tensor for tensor, count in uses.items() if count > 1 and not _is_view(tensor)}
+
+
+def _order_like(values: Sequence[Scalar], variables: Sequence[Var]) -> list[int]:
+    """The order of axes, outermost first, of the largest tensor that `values` read. Slots win ties."""
+    live = [var for var in variables if var.size > 1]
+
+    def weight(part: Scalar) -> tuple[int, bool]:
+        return math.prod(var.size for var in live if var in part.vars), part.args[0].kind == "state"
+
+    order = list(range(len(variables)))
+    if candidates := loads(values):
+        address = max(candidates, key=weight).args[1]
+        moving = [axis for axis in order if variables[axis] in address.vars]
+        for axis, replacement in zip(moving, sorted(moving, key=lambda a: -slope(address, variables[a])), strict=True):
+            order[axis] = replacement
+    return order
+
+
+def _lying_as(value: Scalar, index: Sequence[Index], strides: Sequence[int], dtype: torch.dtype) -> Place | None:
+    """Where `value` already lies with these strides, if it does."""
+    if value.op != "load" or value.args[0].dtype != dtype:
+        return None
+    place = Place(value.args[0], strides, value.args[1].offset)
+    return place if place.address(index) == value.args[1] else None
+
+
+def _held_as(dtype: torch.dtype) -> torch.dtype:
+    """Scratch holds halves widened, so that products read them in place."""
+    return COMPUTED_AS[dtype] if dtype.is_floating_point else dtype
+
+
+def _live(variables: Sequence[Var]) -> list[Var]:
+    return [var for var in variables if var.size > 1]
+
+
+class _Scheduler:
+    def __init__(self, shared: set[Tensor], written: set[Tensor], target: Target) -> None:
+        self.steps: list[Step] = []
+        self._shared, self._written, self._target = shared, written, target
+        self._sizes: dict[Tensor, int] = {}
+        self._calls: dict[Tensor, HostCall] = {}
+        self._dense: dict[Tensor, Dense] = {}
+
+    def visit(self, tensor: Tensor) -> None:
+        match tensor:
+            case Map():
+                self._map(tensor)
+            case Reduce():
+                self._reduce(tensor)
+            case Product():
+                self._product(tensor)
+            case Assembly():
+                self._assembly(tensor)
+            case Check():
+                flags = self.dense(tensor.sources[0])
+                self.steps.append(Guard(flags.buffer, flags.offset, tensor.error, tensor.message))
+            case Call():
+                self._call(tensor)
+            case CallResult():
+                place = self._allocate(tensor, None, tensor.dtype)
+                self._calls[tensor.sources[0]].results[tensor.path] = Dense(place.buffer, tensor.shape)
+
+    def _allocate(self, tensor: Tensor, order: Sequence[int] | None, dtype: torch.dtype | None = None) -> Place:
+        buffer = Buffer(tensor.numel, dtype or _held_as(tensor.dtype), frozen=tensor.frozen)
+        tensor.place = Place(buffer, strides_of(tensor.shape, order))
+        return tensor.place
+
+    def _add(self, tensor: Tensor, kernel: Kernel) -> None:
+        kernel.frozen = tensor.frozen
+        kernel.recomputed = bool(tensor.node and tensor.node.meta.get("recomputed"))
+        self.steps.append(split_loops(kernel, only_depth=isinstance(kernel.core, Contraction)))
+
+    def _map(self, tensor: Map) -> None:
+        size = 1 + sum(self._sizes.get(source, 0) for source in tensor.sources)
+        if tensor.order is None and tensor not in self._shared and size <= _MOST_INLINED:
+            self._sizes[tensor] = size
+            return
+        variables, index = loop_over(tensor.shape)
+        value = tensor.at(index)
+        order = tensor.order or (None if tensor in self._written else _order_like([value], variables))
+        tensor.place = _lying_as(value, index, strides_of(tensor.shape, order), _held_as(tensor.dtype))
+        if tensor.place is None:
+            place = self._allocate(tensor, order)
+            self._add(tensor, Kernel(_live(variables), [Store(place.buffer, place.address(index), value)]))
+
+    def _reduce(self, tensor: Reduce) -> None:
+        variables, index = loop_over(tensor.sources[0].shape)
+        value = tensor.sources[0].at(index)
+        place = self._allocate(tensor, _order_like([value], variables))
+        address = place.address([ZERO if axis in tensor.axes else i for axis, i in enumerate(index)])
+        kept = [var for axis, var in enumerate(variables) if axis not in tensor.axes]
+        core = Reduction(_live([variables[axis] for axis in tensor.axes]), (value,), tensor.op)
+        self._add(tensor, Kernel(_live(kept), [Store(place.buffer, address, total(tensor.dtype))], core))
+
+    def _product(self, tensor: Product) -> None:
+        (variables, index), (depth, inner) = loop_over(tensor.shape), loop_over(tensor.depth)
+        left, right = tensor.sources
+        operands = left.at([*index[:-1], *inner]), right.at([*index[: tensor.batch_axes], *inner, index[-1]])
+        core = Contraction(_live(depth), operands, variables[-1])
+        kernel = Kernel(_live(variables), [], core)
+
+        def cycles(lane: Var) -> float:
+            # Turning the result round is likely to cost its users a transposition.
+            return product_cycles(kernel, lane, self._target) + 0.4 * tensor.numel * (lane is not variables[-1])
+
+        lane = min(possible_lanes(kernel), key=cycles)
+        place = self._allocate(tensor, sorted(range(tensor.ndim), key=lambda axis: variables[axis] is lane))
+        store = Store(place.buffer, place.address(index), total(torch.float32))
+        self._add(tensor, Kernel(kernel.vars, [store], replace(core, lane=lane)))
+
+    def _assembly(self, tensor: Assembly) -> None:
+        parts = []
+        for piece in tensor.pieces:
+            variables, index = loop_over(piece.value.shape)
+            parts.append((piece, variables, index, piece.value.at(index)))
+        order = tensor.order
+        if order is None and not any(piece.lookups for piece in tensor.pieces):
+            piece, variables, _, value = max(parts, key=lambda part: (bool(loads([part[3]])), part[0].value.numel))
+            if len(_live(variables)) == sum(size > 1 for size in tensor.shape) and len(variables) == tensor.ndim:
+                order = _order_like([value], variables)
+        place = self._allocate(tensor, order)
+        place.buffer.written_once = tensor.disjoint
+        for piece, variables, index, value in parts:
+            value = value.to(COMPUTED_AS[tensor.dtype])
+            store = Store(place.buffer, place.address(piece.target(index)), value, piece.accumulate)
+            self._add(tensor, Kernel(_live(variables), [store], ordered=bool(piece.lookups)))
+
+    def _call(self, call: Call) -> None:
+        def placed(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: placed(item) for key, item in value.items()}
+            if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
+                return (list if isinstance(value, list) else tuple)(map(placed, value))
+            return self.dense(value) if isinstance(value, Tensor) else value
+
+        assert call.node
+        reads = [self.dense(source).buffer for source in call.sources]
+        step = HostCall(replay.kernel_for(call.node), placed(call.arguments), reads, {}, call.node, call.frozen)
+        self._calls[call] = step
+        self.steps.append(step)
+
+    def dense(self, tensor: Tensor, avoiding: Any = ()) -> Dense:
+        """`tensor`, contiguous and in its own type, in a buffer that is not one of `avoiding`."""
+        found = self._dense.get(tensor)
+        if tensor.dtype not in COMPUTED_AS or not tensor.numel:
+            assert tensor.place
+            found = Dense(tensor.place.buffer, tensor.shape)
+        elif found is None:
+            variables, index = loop_over(tensor.shape)
+            value, strides = tensor.at(index), strides_of(tensor.shape)
+            place = _lying_as(value, index, strides, tensor.dtype)
+            if place is None:
+                place = Place(Buffer(tensor.numel, tensor.dtype, frozen=tensor.frozen), strides)
+                self._add(tensor, Kernel(_live(variables), [Store(place.buffer, place.address(index), value)]))
+            found = self._dense[tensor] = Dense(place.buffer, tensor.shape, place.offset)
+        assert found
+        if found.buffer in avoiding:
+            found = self.copy(found, Buffer(tensor.numel, tensor.dtype))
+        return found
+
+    def copy(self, source: Dense, buffer: Buffer) -> Dense:
+        result = Dense(buffer, source.shape)
+        if buffer.dtype in COMPUTED_AS:
+            (var,), (index,) = loop_over([buffer.numel])
+            self.steps.append(Kernel(_live([var]), [Store(buffer, index, load(source.buffer, index + source.offset))]))
+        else:
+            self.steps.append(HostCall(torch.clone, ((source,), {}), [source.buffer], {(): result}))
+        return result

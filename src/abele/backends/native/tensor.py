@@ -1,0 +1,291 @@
+"""Tensors as recipes. Lowering builds a graph of these; the scheduler decides which ever reach memory."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from abele.backends.native.index import ZERO, Index, dot, flatten, strides_of, unflatten
+from abele.backends.native.scalar import COMPUTED_AS, Buffer, Scalar, const, load
+
+Point = Sequence[Index]
+_SERIALS = itertools.count()
+
+
+def next_serial() -> int:
+    return next(_SERIALS)
+
+
+class Place(NamedTuple):
+    buffer: Buffer
+    strides: Sequence[int]
+    offset: int = 0
+
+    def address(self, index: Point) -> Index:
+        return dot(index, self.strides, self.offset)
+
+
+class Tensor:
+    def __init__(self, shape: Iterable[int], dtype: torch.dtype, sources: Iterable["Tensor"] = ()) -> None:
+        self.shape, self.dtype, self.sources = tuple(shape), dtype, tuple(sources)
+        self.serial = next_serial()
+        #: Whether it follows from constants and frozen slots alone.
+        self.frozen: bool = all(source.frozen for source in self.sources)
+        #: The node that it was lowered from.
+        self.node: fx.Node | None = None
+        self.place: Place | None = None
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def at(self, index: Point) -> Scalar:
+        assert self.place, "a tensor is scheduled before its users"
+        return load(self.place.buffer, self.place.address(index))
+
+
+class Stored(Tensor):
+    """A slot or a constant."""
+
+    def __init__(self, shape: Iterable[int], buffer: Buffer) -> None:
+        super().__init__(shape, buffer.dtype)
+        self.place, self.frozen = Place(buffer, strides_of(self.shape)), buffer.frozen
+
+
+class Map(Tensor):
+    """Each element is a function of its index."""
+
+    def __init__(
+        self,
+        shape: Iterable[int],
+        dtype: torch.dtype,
+        sources: Iterable[Tensor],
+        compute: Callable[[Point], Scalar],
+        *,
+        free: bool = False,
+        repeats: bool = False,
+        order: Sequence[int] | None = None,
+    ) -> None:
+        super().__init__(shape, dtype, sources)
+        self.compute = compute
+        #: Whether it costs nothing to compute again, as with a view.
+        self.free = free
+        #: Whether it reads its sources' elements more than once.
+        self.repeats = repeats
+        #: If given, it must lie in memory with its axes in this order, outermost first.
+        self.order = order
+
+    def at(self, index: Point) -> Scalar:
+        return super().at(index) if self.place else self.compute(index).to(COMPUTED_AS[self.dtype])
+
+
+class Reduce(Tensor):
+    """Combines `source` along `axes`, which stay as axes of 1. `op` is `add`, `mul`, `max` or `min`."""
+
+    def __init__(self, source: Tensor, axes: Sequence[int], op: str) -> None:
+        shape = [1 if axis in axes else size for axis, size in enumerate(source.shape)]
+        super().__init__(shape, COMPUTED_AS[source.dtype], [source])
+        self.axes, self.op = axes, op
+
+
+class Product(Tensor):
+    """The float32 product of `[*batch, *rows, *depth]` and `[*batch, *depth, columns]`, summed over `depth`."""
+
+    def __init__(self, left: Tensor, right: Tensor, batch_axes: int) -> None:
+        self.batch_axes, self.depth = batch_axes, right.shape[batch_axes:-1]
+        shape = [*left.shape[: left.ndim - len(self.depth)], right.shape[-1]]
+        super().__init__(shape, torch.float32, [left, right])
+
+
+@dataclass
+class Piece:
+    """Sends each element of `value` to `target(index)`."""
+
+    value: Tensor
+    target: Callable[[Point], Point]
+    #: The tensors that `target` reads. With any, targets may coincide, so elements are written one after another.
+    lookups: Sequence[Tensor] = ()
+    accumulate: bool = False
+
+
+class Assembly(Tensor):
+    """Put together from pieces, in order."""
+
+    def __init__(
+        self,
+        shape: Iterable[int],
+        dtype: torch.dtype,
+        pieces: Sequence[Piece],
+        *,
+        disjoint: bool,
+        order: Sequence[int] | None = None,
+    ) -> None:
+        super().__init__(shape, dtype, [source for piece in pieces for source in (piece.value, *piece.lookups)])
+        self.pieces, self.disjoint, self.order = pieces, disjoint, order
+        #: If it is zero but for some boxes: each one's ranges and value.
+        self.boxes: list[tuple[Sequence[range], Tensor]] = []
+
+
+class Check(Tensor):
+    """Raises `error(message)` if the one element of `failed` is true."""
+
+    def __init__(self, failed: Tensor, error: type[Exception], message: str) -> None:
+        super().__init__((), torch.bool, [failed])
+        self.error, self.message, self.frozen = error, message, False
+
+
+class Call(Tensor):
+    """A node that is left to its PyTorch kernel or Python function."""
+
+    def __init__(self, node: fx.Node, arguments: Any, sources: Iterable[Tensor], effect: bool) -> None:
+        super().__init__((), torch.bool, sources)
+        self.node, self.arguments, self.effect = node, arguments, effect
+        self.frozen = self.frozen and not effect
+
+
+class CallResult(Tensor):
+    def __init__(self, shape: Iterable[int], dtype: torch.dtype, call: Call, path: tuple[int, ...]) -> None:
+        super().__init__(shape, dtype, [call])
+        self.path = path
+
+
+def full(shape: Iterable[int], value: Any, dtype: torch.dtype) -> Tensor:
+    scalar = const(value, COMPUTED_AS[dtype]).to(dtype)
+    return Map(shape, dtype, [], lambda _: scalar, free=True)
+
+
+def view(source: Tensor, shape: Iterable[int], locate: Callable[[Point], Point]) -> Tensor:
+    """Element `index` is element `locate(index)` of `source`."""
+    shape = tuple(shape)
+    repeats = math.prod(shape) > source.numel
+    return Map(shape, source.dtype, [source], lambda index: source.at(locate(index)), free=True, repeats=repeats)
+
+
+def reshape(source: Tensor, shape: Iterable[int]) -> Tensor:
+    shape = tuple(shape)
+    if shape == source.shape:
+        return source
+    # Axes are matched in the smallest groups of equal size, which keeps the arithmetic of the others simple.
+    groups, new, old = [], 0, 0
+    while new < len(shape) or old < source.ndim:
+        new_end, old_end = min(new + 1, len(shape)), min(old + 1, source.ndim)
+        while (have := math.prod(shape[new:new_end])) != (need := math.prod(source.shape[old:old_end])):
+            new_end, old_end = new_end + (have < need), old_end + (have > need)
+        groups.append((slice(new, new_end), source.shape[old:old_end]))
+        new, old = new_end, old_end
+    return view(
+        source, shape, lambda i: [j for axes, sizes in groups for j in unflatten(flatten(i[axes], shape[axes]), sizes)]
+    )
+
+
+def permute(source: Tensor, order: Sequence[int]) -> Tensor:
+    order = [axis % source.ndim for axis in order]
+    inverse = [order.index(axis) for axis in range(source.ndim)]
+    return view(source, [source.shape[axis] for axis in order], lambda index: [index[axis] for axis in inverse])
+
+
+def move_axis(source: Tensor, axis: int, to: int) -> Tensor:
+    order = list(range(source.ndim))
+    order.insert(to % source.ndim, order.pop(axis))
+    return permute(source, order)
+
+
+def expand(source: Tensor, shape: Iterable[int]) -> Tensor:
+    shape = tuple(shape)
+    if shape == source.shape:
+        return source
+    added = len(shape) - source.ndim
+    return view(source, shape, lambda i: [ZERO if n == 1 else j for j, n in zip(i[added:], source.shape, strict=True)])
+
+
+def crop(source: Tensor, ranges: Sequence[range]) -> Tensor:
+    return view(source, map(len, ranges), lambda index: within(ranges, index))
+
+
+def within(ranges: Sequence[range], index: Point) -> list[Index]:
+    return [i * span.step + span.start for i, span in zip(index, ranges, strict=True)]
+
+
+def along(shape: Sequence[int], axis: int, span: range) -> list[range]:
+    """The ranges that cover `shape`, but only `span` of one axis."""
+    return [span if a == axis % len(shape) else range(size) for a, size in enumerate(shape)]
+
+
+def in_memory(source: Tensor, order: Sequence[int]) -> Tensor:
+    """`source`, lying in memory with its axes in `order`. It is copied only if it does not already."""
+    return Map(source.shape, COMPUTED_AS[source.dtype], [source], source.at, order=order)
+
+
+def pointwise(function: Callable[..., Scalar], *operands: Any, dtype: torch.dtype | None = None) -> Tensor:
+    """Apply `function` to broadcast elements. Operands that are not tensors are passed as they are.
+
+    The result's type is `dtype`, or else the one in which the first tensor is computed.
+    """
+    tensors = [operand for operand in operands if isinstance(operand, Tensor)]
+    padded = itertools.zip_longest(*(tensor.shape[::-1] for tensor in tensors), fillvalue=1)
+    shape = [max(sizes) for sizes in padded][::-1]
+    spread = [expand(operand, shape) if isinstance(operand, Tensor) else operand for operand in operands]
+    return Map(
+        shape,
+        dtype or COMPUTED_AS[tensors[0].dtype],
+        [operand for operand in spread if isinstance(operand, Tensor)],
+        lambda index: function(*[x.at(index) if isinstance(x, Tensor) else x for x in spread]),
+    )
+
+
+def cast(source: Tensor, dtype: torch.dtype) -> Tensor:
+    if source.dtype == dtype:
+        return source
+    widens = COMPUTED_AS[source.dtype] == dtype or (source.dtype, dtype) == (torch.int32, torch.int64)
+    free = widens or (source.dtype == torch.bool and COMPUTED_AS[dtype] == dtype)
+    return Map(source.shape, dtype, [source], lambda index: source.at(index).to(dtype), free=free)
+
+
+def from_boxes(
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    boxes: Sequence[tuple[Sequence[range], Tensor]],
+    fill: Any = 0,
+    order: Sequence[int] | None = None,
+) -> Tensor:
+    """Each value in its own box, which no other overlaps, and `fill` elsewhere."""
+
+    def piece(ranges: Sequence[range], value: Tensor | None = None) -> Piece:
+        return Piece(value or full(map(len, ranges), fill, dtype), lambda index: within(ranges, index))
+
+    boxes = [(ranges, value) for ranges, value in boxes if value.numel]
+    pieces, disjoint = [piece(*box) for box in boxes], True
+    if len(boxes) == 1 and all(span.step == 1 for span in boxes[0][0]):
+        inner, whole = list(boxes[0][0]), list(map(range, shape))
+        for axis, (span, size) in enumerate(zip(inner, shape, strict=True)):
+            borders = (border for border in (range(span.start), range(span.stop, size)) if border)
+            pieces += [piece([*inner[:axis], border, *whole[axis + 1 :]]) for border in borders]
+    elif sum(value.numel for _, value in boxes) < math.prod(shape):
+        pieces, disjoint = [piece(list(map(range, shape))), *pieces], False
+    result = Assembly(shape, dtype, pieces, disjoint=disjoint, order=order)
+    if fill == 0:
+        result.boxes = list(boxes)
+    return result
+
+
+def pad(
+    source: Tensor, margins: Sequence[tuple[int, int]], fill: Any = 0, order: Sequence[int] | None = None
+) -> Tensor:
+    """Add `(before, after)` elements to each of the last axes. A negative margin removes elements."""
+    margins = [(0, 0)] * (source.ndim - len(margins)) + list(margins)
+    if any(min(pair) < 0 for pair in margins):
+        kept = [range(max(-a, 0), n + min(b, 0)) for (a, b), n in zip(margins, source.shape, strict=True)]
+        source, margins = crop(source, kept), [(max(a, 0), max(b, 0)) for a, b in margins]
+    if not any(map(any, margins)):
+        return in_memory(source, order) if order else source
+    box = [range(a, a + n) for (a, _), n in zip(margins, source.shape, strict=True)]
+    shape = [span.stop + after for span, (_, after) in zip(box, margins, strict=True)]
+    return from_boxes(shape, source.dtype, [(box, source)], fill, order)

@@ -1,0 +1,152 @@
+"""Fits each product to the registers, and copies its operands into panels where reading them in place would be slow."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from abele.backends.native.costs import lane_stride, transposing
+from abele.backends.native.index import Index, Var, flatten
+from abele.backends.native.kernel import Contraction, Kernel, Step, Store, is_plain_load, join_loops, slope, volume
+from abele.backends.native.scalar import Buffer, Rewriter, Scalar, load, loads
+from abele.backends.native.target import Target
+
+#: An operand that is read this many times, with gaps that waste this many floats of cache, is worth packing.
+_OFTEN, _WASTEFUL = 48, 8192
+_LINE = 16
+
+
+def _tile_cycles(rows: int, count: int) -> float:
+    """One step along the depth is bound by multiplications, by loads, or by the latency of a sum."""
+    return max(rows * count / 2, (rows + count) / 2, 4.5) + 0.12 * (rows + count) + 0.3
+
+
+def _cuts(size: int, piece: int) -> list[tuple[int, int]]:
+    return [(piece, size // piece), (size % piece, size % piece > 0)]
+
+
+@functools.cache
+def best_tile(rows: int, columns: int, target: Target) -> tuple[float, tuple[int, int]]:
+    """The cycles for one step along the depth, and the register tile that takes the fewest."""
+    count = -(-columns // target.width)
+    tiles = [
+        (m, n)
+        for m in range(min(rows, 10), 0, -1)
+        for n in range(min(count, 8), 0, -1)
+        if m * n + min(m, n) + 1 <= target.registers
+    ]
+
+    def cycles(tile: tuple[int, int]) -> float:
+        return sum(a * b * _tile_cycles(m, n) for m, a in _cuts(rows, tile[0]) for n, b in _cuts(count, tile[1]))
+
+    return min(((cycles(tile), tile) for tile in tiles), key=lambda pair: pair[0])
+
+
+def roles(kernel: Kernel, lane: Var) -> tuple[Scalar, Scalar, list[Var]]:
+    """The operand that is broadcast, the one that is read in vectors, and the loops that only the first has."""
+    first, second = kernel.operands
+    scalars, vectors = (second, first) if lane in first.vars else (first, second)
+    return scalars, vectors, [var for var in kernel.vars if var is not lane and var not in vectors.vars]
+
+
+def possible_lanes(kernel: Kernel) -> list[Var]:
+    first, second = kernel.operands
+    return [var for var in kernel.vars[::-1] if var not in first.vars or var not in second.vars]
+
+
+def _is_frozen(value: Scalar) -> bool:
+    return all(part.args[0].frozen for part in loads([value]))
+
+
+def _is_strided(value: Scalar, depth: Sequence[Var]) -> bool:
+    return is_plain_load(value) and all(value.args[1].stride(var) is not None for var in depth)
+
+
+def _in_vectors(value: Scalar, lane: Var, depth: Sequence[Var], width: int) -> bool:
+    """Whether whole vectors can be read in place. Only scratch memory may be read past its end."""
+    if not _is_strided(value, depth) or value.args[1].stride(lane) != 1:
+        return False
+    return lane.size % width == 0 or value.args[0].kind == "scratch"
+
+
+def product_cycles(kernel: Kernel, lane: Var, target: Target) -> float:
+    """For the core of a product, with any packing, if vectors run along `lane`."""
+    _, vectors, rows = roles(kernel, lane)
+    repeats = kernel.points // (volume(rows) * lane.size) * volume(kernel.depth)
+    cycles = best_tile(volume(rows), lane.size, target)[0] * repeats
+    if not _is_frozen(vectors) and not _in_vectors(vectors, lane, kernel.depth, target.width):
+        addresses = [part.args[1] for part in loads([vectors])]
+        quick = all(
+            lane_stride(address, lane, target.width) in (0, 1) or transposing(address, lane, kernel.depth, target.width)
+            for address in addresses
+        )
+        cycles += (0.7 if quick else 2) * repeats * lane.size
+    return cycles
+
+
+class _Packer:
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self._vars: dict[tuple[int, int], Var] = {}
+        self._packed: dict[Any, Buffer] = {}
+
+    def pack(self, user: Kernel, value: Scalar, across: Var | None, panel: int) -> Scalar:
+        """`value`, read from a copy laid out as `[other loops, panels of across, depth, within a panel]`."""
+        others = [var for var in user.vars if var in value.vars and var is not across]
+        outer, shape = [Index.of(var) for var in others], [var.size for var in others]
+        inner, sizes = [Index.of(var) for var in user.depth], [var.size for var in user.depth]
+        if across:
+            outer, shape = [*outer, Index.of(across) // panel], [*shape, -(-across.size // panel)]
+            inner, sizes = [*inner, Index.of(across) % panel], [*sizes, panel]
+        address = flatten([*outer, *inner], [*shape, *sizes])
+        loops = [*others, *user.depth, *([across] if across else [])]
+        # With shared variables, equal copies are equal expressions.
+        shared = [self._vars.setdefault((position, var.size), Var(var.size)) for position, var in enumerate(loops)]
+        rename = Rewriter({old: Index.of(new) for old, new in zip(loops, shared, strict=True)})
+        key = rename(value), rename(address)
+        if key not in self._packed:
+            frozen = _is_frozen(value)
+            numel = volume(map(Var, [*shape, *sizes]))
+            buffer = self._packed[key] = Buffer(numel, torch.float32, frozen=frozen)
+            self.steps.append(Kernel(shared, [Store(buffer, key[1], key[0])], recomputed=True, frozen=frozen))
+        return load(self._packed[key], address)
+
+
+def _sparse(value: Scalar, depth: Sequence[Var], used: int) -> bool:
+    """Whether following the depth leaves so much between the `used` floats that the cache holds few of them."""
+    step = abs(value.args[1].stride(depth[-1])) if depth else 0
+    return step > max(used, _LINE) and step * volume(depth) > _WASTEFUL
+
+
+def _tile(kernel: Kernel, packer: _Packer, target: Target) -> Kernel:
+    assert isinstance(kernel.core, Contraction)
+    lane = kernel.core.lane
+    scalars, vectors, rows = roles(kernel, lane)
+    tile = best_tile(volume(rows), lane.size, target)[1]
+    panel = tile[1] * target.width
+    if is_plain_load(scalars):
+        depth = sorted(kernel.depth, key=lambda var: -slope(scalars.args[1], var))
+        kernel = replace(kernel, core=replace(kernel.core, vars=depth))
+    depth = kernel.depth
+    if not _is_strided(scalars, depth):
+        across = next((v for v in rows if all(x.args[1].stride(v) == 1 for x in loads([scalars]))), None)
+        scalars = packer.pack(kernel, scalars, across, _LINE)
+    elif lane.size >= 2 * _OFTEN and _sparse(scalars, depth, 2 * _LINE) and volume(rows) > 2 * _LINE:
+        across = next((var for var in rows if scalars.args[1].stride(var) == 1), None)
+        if across and volume([*rows, *depth]) <= scalars.args[0].numel:
+            scalars = packer.pack(kernel, scalars, across, _LINE)
+    reused = volume(rows) >= _OFTEN or (_is_frozen(vectors) and not kernel.frozen)
+    if not _in_vectors(vectors, lane, depth, target.width) or (reused and _sparse(vectors, depth, panel)):
+        vectors = packer.pack(kernel, vectors, lane, panel)
+    return join_loops(replace(kernel, core=Contraction(depth, (scalars, vectors), lane, tile)), only_depth=True)
+
+
+def tile_products(steps: Sequence[Step], target: Target) -> list[Step]:
+    packer = _Packer()
+    for step in steps:
+        if isinstance(step, Kernel) and isinstance(step.core, Contraction):
+            step = _tile(step, packer, target)
+        packer.steps.append(step)
+    return packer.steps
