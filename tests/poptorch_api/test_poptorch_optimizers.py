@@ -171,6 +171,23 @@ def test_half_inputs_meet_float_weights_and_partials_stay_wide():
     assert_close(poptorch.inferenceModel(lambda a, b: a @ b.T)(x.half(), x), torch.tensor([[4096.0]]))
 
 
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
+def test_recurrent_layers_take_half_inputs_with_float_weights(kind):
+    layer, x = kind(3, 2), torch.randn(2, 1, 3).half()
+    assert_close(poptorch.inferenceModel(layer)(x)[0], layer(x.float())[0].half())
+    with pytest.raises(ValueError, match="dtype"):
+        layer(x)
+
+
+def test_a_loss_that_torch_lacks_in_half():
+    w, target = torch.randn(1, 3).half().float().requires_grad_(), torch.tensor([1])
+    model = sloped(w.detach(), torch.half)
+    model.function = lambda m, target: nn.functional.multi_margin_loss(m.w, target, margin=5)
+    loss = poptorch.trainingModel(model, optimizer=optim.SGD(model.parameters(), lr=1.0))(target)
+    expected = nn.functional.multi_margin_loss(w, target, margin=5)
+    assert_close((loss, model.w), (expected.half(), (w - torch.autograd.grad(expected, w)[0]).half()))
+
+
 def test_floating_point_exceptions():
     opts = options()
     opts.Precision.enableFloatingPointExceptions(True)

@@ -132,6 +132,7 @@ class Capture:
         replacements = {id(weight.tensor): stand_ins[name] for name, weight in self.weights.items()}
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._on_device(this, stand_ins))
+            stack.enter_context(leniency.recurrent_layers_of_any_dtype(self.module))
             if names and options._module_namescope_enabled:
                 stack.enter_context(module_scopes(dict(self.module.named_modules()), this.scopes))
             if target.type != "cpu":

@@ -1,6 +1,8 @@
 """Calls that work on an IPU and not in plain PyTorch: mixed float16 and float32, int32 indices, the "ipu" device."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -36,6 +38,8 @@ _PRODUCTS = LOSSES | _names(
 _WRITES = _names(
     """__setitem__ index_add index_copy index_put index_reduce masked_scatter scatter scatter_add scatter_reduce"""
 )
+#: Losses that an IPU had in float16, and torch has on a CPU only in float32.
+_NEVER_HALF = _names("ctc_loss multi_margin_loss multilabel_margin_loss")
 #: The position and keyword of an argument that must be int64.
 _INDICES = {
     **dict.fromkeys(_names("gather index_add index_copy index_fill index_reduce index_select"), (2, "index")),
@@ -70,6 +74,9 @@ def call(function: Callable[..., Any], name: str, args: Arguments, kwargs: Keywo
     if family not in _LAYERS and family not in _PRODUCTS and family not in _WRITES:
         return function(*args, **kwargs)
     dtypes = [tensor.dtype for tensor in tensors_among(args, kwargs) if tensor.is_floating_point()]
+    if family in _NEVER_HALF and set(dtypes) == {torch.float16}:
+        args, kwargs = _cast(args, kwargs, torch.float32)
+        return function(*args, **kwargs).half()
     if len(set(dtypes)) < 2 or "out" in kwargs:
         return function(*args, **kwargs)
     if family in _WRITES or family != name:
@@ -82,6 +89,23 @@ def call(function: Callable[..., Any], name: str, args: Arguments, kwargs: Keywo
     if family in ("batch_norm", "instance_norm"):
         _keep_statistics(args, kwargs, wide_args, wide_kwargs)
     return _cast((result,), {}, dtypes[0])[0][0]
+
+
+@contextlib.contextmanager
+def recurrent_layers_of_any_dtype(module: torch.nn.Module) -> Iterator[None]:
+    """Let inputs past the check by which `nn.LSTM` and its kin refuse a dtype that is not their weights'."""
+
+    def check_shape(layer: torch.nn.RNNBase, input: torch.Tensor, batch_sizes: torch.Tensor | None) -> None:
+        type(layer).check_input(layer, input.to(next(layer.parameters()).dtype), batch_sizes)
+
+    layers = [m for m in module.modules() if isinstance(m, torch.nn.RNNBase) and "check_input" not in vars(m)]
+    for layer in layers:
+        vars(layer)["check_input"] = functools.partial(check_shape, layer)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del vars(layer)["check_input"]
 
 
 def tensors_among(args: Arguments, kwargs: Keywords) -> list[torch.Tensor]:

@@ -19,8 +19,8 @@ _ALIASES: dict[str | int, str] = {"TRACE_ALL": "TRACE", "DEBUG_IR": "DEBUG"}
 _ALIASES |= {0: "TRACE", 1: "DEBUG", 2: "INFO", 3: "WARN", 4: "ERR", 6: "OFF"}
 
 
-def setLogLevel(level: str | int) -> None:
-    """Choose how much is logged: TRACE, DEBUG, INFO, WARN (the default), ERR or OFF."""
+def setLogLevel(level: str | int, update_cpp: bool = True) -> None:
+    """Choose how much is logged: TRACE, DEBUG, INFO, WARN (the default), ERR or OFF. There is no C++ log to update."""
     name = _ALIASES.get(level, level)
     if isinstance(name, int):
         raise ValueError(f"Invalid log level integer {level}. Give a name such as 'INFO'.")
