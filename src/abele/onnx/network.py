@@ -13,7 +13,7 @@ from abele.onnx.evaluate import Run, Settings
 from abele.onnx.exports import exported_constants
 from abele.onnx.files import checked_shape, torch_dtype
 from abele.onnx.graph import Node, Parser, is_built_in, opsets_of, resolve
-from abele.onnx.registry import LAST_POPART_OPSET, ONNX, RULES, Unknown, canonical, has_body
+from abele.onnx.registry import ONNX, RULES, Unknown, canonical, has_body
 from abele.runtime.collectives import replicas
 from abele.trace import trace
 
@@ -69,11 +69,6 @@ class Network:
         for node in reversed(self.nodes):
             if node.op not in _NO_GRADIENT and not reached.isdisjoint(node.outputs):
                 reached.update(node.reads)
-                if node.op == "BatchNormalization" and len(node.outputs) == 1 and node.opset <= LAST_POPART_OPSET:
-                    raise AbeleError(
-                        f"{node} has 1 output, which means it is in inference mode. Give it 5 outputs to train it. "
-                        "To use the BatchNorm Op in inference mode during training, it has to be detached first."
-                    )
         return reached
 
     def bind(self, given: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:

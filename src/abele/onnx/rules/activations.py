@@ -10,6 +10,7 @@ from torch import Tensor
 from abele.onnx.checks import axis_of, one_of
 from abele.onnx.evaluate import Call
 from abele.onnx.registry import graphcore, lowers
+from abele.onnx.rules.arithmetic import with_corners
 
 lowers("Relu")(lambda x: torch.relu(x))
 lowers("Sigmoid")(lambda x: torch.sigmoid(x))
@@ -34,8 +35,8 @@ def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
 
 
 @lowers("LeakyRelu")
-def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
-    return F.leaky_relu(x, alpha)
+def leaky_relu(x: Tensor, *, call: Call, alpha: float = 0.01) -> Tensor:
+    return with_corners(call, F.leaky_relu(x, alpha), x, [0], slope=1)
 
 
 @lowers("PRelu")
@@ -46,8 +47,8 @@ def prelu(x: Tensor, slope: Tensor, *, call: Call) -> Tensor:
 
 
 @lowers("Elu")
-def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return F.elu(x, alpha)
+def elu(x: Tensor, *, call: Call, alpha: float = 1.0) -> Tensor:
+    return with_corners(call, F.elu(x, alpha), x, [0], slope=(1 + alpha) / 2)
 
 
 @lowers("Celu")
@@ -56,13 +57,16 @@ def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
 
 
 @lowers("Selu")
-def selu(x: Tensor, *, alpha: float = 1.67326319217681884765625, gamma: float = 1.05070102214813232421875) -> Tensor:
-    return torch.ops.aten.elu(x, alpha, gamma)
+def selu(
+    x: Tensor, *, call: Call, alpha: float = 1.67326319217681884765625, gamma: float = 1.05070102214813232421875
+) -> Tensor:
+    return with_corners(call, torch.ops.aten.elu(x, alpha, gamma), x, [0], slope=gamma * (1 + alpha) / 2)
 
 
 @lowers("HardSigmoid")
-def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
-    return F.hardtanh(alpha * x + beta, 0.0, 1.0)
+def hard_sigmoid(x: Tensor, *, call: Call, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    corners = [-beta / alpha, (1 - beta) / alpha] if alpha else []
+    return with_corners(call, F.hardtanh(alpha * x + beta, 0.0, 1.0), x, corners, slope=alpha / 2)
 
 
 @lowers("ThresholdedRelu")
@@ -71,8 +75,9 @@ def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
 
 
 @lowers("Shrink")
-def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
-    return torch.where(x < -lambd, x + bias, torch.where(x > lambd, x - bias, 0)).to(x.dtype)
+def shrink(x: Tensor, *, call: Call, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
+    y = torch.where(x < -lambd, x + bias, torch.where(x > lambd, x - bias, 0)).to(x.dtype)
+    return with_corners(call, y, x, [-lambd, lambd], slope=0.5)
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -211,16 +211,29 @@ def where(condition: Tensor, a: Tensor, b: Tensor, *, call: Call) -> Tensor:
     return torch.where(condition.bool(), *same_type(call, a, b))
 
 
-@lowers("Clip")
+def with_corners(call: Call, y: Tensor, x: Tensor, corners: Sequence[float | Tensor], slope: float) -> Tensor:
+    """`y`, with the slope that PopART gave it where `x` lies exactly on a corner and torch picks another."""
+    if not (call.legacy and y.requires_grad and corners):
+        return y
+    on_corner = functools.reduce(operator.or_, (x == corner for corner in corners))
+    return torch.where(on_corner, y.detach() + slope * (x - x.detach()) if slope else y.detach(), y)
+
+
+@lowers("Clip", since=12)
+@lowers("Clip", fixed=["min", "max"])
 def clip(x: Tensor, min: Any = None, max: Any = None, *, call: Call) -> Tensor:
     """The bounds are attributes up to opset 10. PopART never trains them."""
+    y, corners = x, []
     for bound, clamp in (min, torch.clamp_min), (max, torch.clamp_max):
         if isinstance(bound, Tensor):
-            x = clamp(x, (bound.detach() if call.legacy else bound).reshape(()).to(x.dtype))
-        elif bound is not None:
+            corners.append((bound.detach() if call.legacy else bound).reshape(()).to(x.dtype))
+        else:
             limits: Any = torch.finfo(x.dtype) if x.is_floating_point() else torch.iinfo(x.dtype)
-            x = clamp(x, bound).to(x.dtype) if limits.min <= bound <= limits.max else x
-    return x
+            if bound is None or not limits.min <= bound <= limits.max:
+                continue
+            corners.append(bound)
+        y = clamp(y, corners[-1]).to(x.dtype)
+    return with_corners(call, y, x, corners, slope=0)
 
 
 @lowers("Cast", unsigned=True)

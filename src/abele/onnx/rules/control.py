@@ -11,10 +11,10 @@ from abele.errors import AbeleError
 from abele.onnx.checks import axis_of, scalar
 from abele.onnx.evaluate import Call
 from abele.onnx.graph import Graph
-from abele.onnx.registry import graphcore, lowers
+from abele.onnx.registry import Unknown, graphcore, lowers
 from abele.onnx.rules.indexing import copy_runs
 
-#: The most trips of a loop that carries a sequence, which has to be written out trip by trip.
+#: The most trips of a loop that has to be written out trip by trip, since its shapes may differ between them.
 MAX_UNROLLED = 10_000
 
 Step = Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor]]]
@@ -54,7 +54,7 @@ def if_(condition: Tensor, *, call: Call, then_branch: Graph, else_branch: Graph
     return tuple(ops.cond(condition, lambda: call.body(then_branch, []), lambda: call.body(else_branch, [])))
 
 
-@lowers("Loop", fixed=["trips"], unsigned=True)
+@lowers("Loop", fixed=["trips", "go"], unsigned=True)
 def loop(trips: Tensor | None = None, go: Tensor | None = None, *carried: Any, call: Call, body: Graph) -> tuple:
     """Outputs that are stacked have a row for each possible trip, so the number of trips must then be constant."""
     count, stacks = len(carried), len(body.outputs) - len(carried) - 1
@@ -75,7 +75,12 @@ def loop(trips: Tensor | None = None, go: Tensor | None = None, *carried: Any, c
         ran = [true] if stacks and not call.legacy else []
         return None if always else go_on.reshape(()), _like(results[:count], values), results[count:] + ran
 
-    final, stacked = ops.loop(trip, list(carried), limit, None if go is None else go.reshape(()))
+    try:
+        final, stacked = ops.loop(trip, list(carried), limit, None if go is None else go.reshape(()))
+    except Unknown:
+        if body.static.isdisjoint(body.inputs):
+            raise
+        return _unrolled(call, body, limit, go, list(carried))
     if len(stacked) > stacks and may_stop:
         ops.check(stacked[-1], f"{call.node} stopped before its last trip, but its stacked outputs have a fixed shape.")
     return *final, *stacked[:stacks]
@@ -86,7 +91,10 @@ def _unrolled(call: Call, body: Graph, limit: Any, go: Tensor | None, carried: l
     while not isinstance(limit, int) or len(rows) < limit:
         known = True if go is None else call.as_python(go)
         if known is None or isinstance(limit, Tensor) or len(rows) == MAX_UNROLLED:
-            raise AbeleError(f"A loop that carries a sequence needs a constant number of trips, up to {MAX_UNROLLED}.")
+            raise AbeleError(
+                "A loop that carries a sequence, or whose counter or carried values decide a shape, needs a constant "
+                f"number of trips, up to {MAX_UNROLLED}."
+            )
         if not scalar(known):
             break
         counters = call.constant(len(rows), torch.int64), call.constant(True, torch.bool)

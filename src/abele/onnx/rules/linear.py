@@ -10,6 +10,8 @@ from abele.errors import AbeleError
 from abele.onnx import fusions
 from abele.onnx.checks import spaced
 from abele.onnx.evaluate import Call
+from abele.onnx.files import torch_dtype
+from abele.onnx.graph import Graph
 from abele.onnx.registry import Verbatim, lowers
 from abele.onnx.rules.arithmetic import check_broadcast, same_type
 
@@ -133,3 +135,26 @@ def attention(
         query, key, value, mask, is_causal=bool(is_causal), scale=scale, enable_gqa=query.shape[1] != key.shape[1]
     )
     return y.transpose(1, 2).flatten(2) if packed else y
+
+
+@lowers("FlexAttention", domain="ai.onnx.preview")
+def flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    call: Call,
+    prob_mod: Graph | None = None,
+    scale: float | None = None,
+    score_mod: Graph | None = None,
+    softmax_precision: int = 0,
+) -> Tensor:
+    """Attention whose scores, and then whose probabilities, pass through a subgraph."""
+
+    def modified(x: Tensor, graph: Graph | None) -> Tensor:
+        return x if graph is None else call.inline(graph, [x])[0]
+
+    dtype = torch_dtype(softmax_precision) if softmax_precision else torch.promote_types(query.dtype, torch.float32)
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1).to(dtype) for x in (key, value))
+    scores = query.to(dtype) @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    return (modified(modified(scores, score_mod).softmax(-1), prob_mod) @ value).to(query.dtype)

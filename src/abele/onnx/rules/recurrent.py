@@ -152,7 +152,8 @@ def _layer(op: str, gates: int, defaults: list[str], make_cell: Callable[..., Ce
             backwards = index == 1 or direction in ("reverse", "backward")
             inputs = F.linear(_reversed(x, lengths) if backwards else x, weights[index], input_bias if apart else None)
             y, states = _over_time(cell, inputs, [state[index] for state in initial], lengths)
-            results.append((_reversed(y, lengths) if backwards else y, *states))
+            # "backward" is PopART's own word, with which the outputs stay in the order that they were computed in.
+            results.append((_reversed(y, lengths) if backwards and direction != "backward" else y, *states))
         y, *finals = (torch.stack(column) for column in zip(*results, strict=True))
         return (y.permute(2, 1, 0, 3), *(s.transpose(0, 1) for s in finals)) if layout else (y.transpose(0, 1), *finals)
 
@@ -181,10 +182,8 @@ def _check_lengths(lengths: Tensor | None, x: Tensor) -> None:
 def _names_for(op: str, names: list[str] | None, defaults: list[str], directions: int) -> list[str]:
     if names is None or (op == "RNN" and names == ["Tanh", "Tanh"]):  # The schema's default, whatever the direction.
         return defaults * directions
-    if op == "LSTM" and len(names) in (
-        1,
-        2,
-    ):  # PopART's short forms: the gates' activation, then that of the other two.
+    if op == "LSTM" and len(names) in (1, 2):
+        # PopART's short forms: the gates' activation, then that of the other two.
         names = [names[0], *(names[1:] or ["Tanh"]) * 2] * directions
     if len(names) != len(defaults) * directions:
         raise AbeleError(f"{op} only supports {len(defaults)} activation(s) per direction, {len(names)} were specified")

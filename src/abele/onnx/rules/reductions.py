@@ -130,7 +130,8 @@ def _running(op: str, function: Callable[..., Tensor], neutral: int) -> None:
                 raise AbeleError(f"{op} op, '{name}' attributes must be 0 or 1.")
         if len(listed(axis)) != 1:
             raise AbeleError(f"{op} op, 'axis' tensor must have one element.")
-        axis = axis_of(scalar(axis), x.dim())
+        if not -x.dim() <= (axis := scalar(axis)) < x.dim():
+            raise AbeleError(f"{op}Opx op, 'axis' value out of range. It is {axis}, and the input has rank {x.dim()}.")
         x = x.flip(axis) if reverse else x
         if exclusive and x.shape[axis]:
             x = torch.cat([torch.full_like(x.narrow(axis, 0, 1), neutral), x.narrow(axis, 0, x.shape[axis] - 1)], axis)

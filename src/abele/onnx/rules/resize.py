@@ -23,16 +23,16 @@ _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 
-def _sources(mode: str, size: int, new_size: int, scale: float, roi: Sequence[float], legacy: bool) -> np.ndarray:
-    """Where in the input each element of the output lies."""
-    at, exact = np.arange(new_size, dtype=np.float64), size * scale
+def _sources(mode: str, size: int, new_size: int, scale: np.floating, roi: Sequence[float], legacy: bool) -> np.ndarray:
+    """Where in the input each element of the output lies, computed in the type of `scale`."""
+    at, exact = np.arange(new_size, dtype=scale.dtype), scale * size
     # PopART puts the last corner at the size before it is rounded down.
     last = (exact if legacy else new_size) - 1
     centred = (at + 0.5) / scale - 0.5
     modes = {
         "half_pixel": lambda: centred,
         "half_pixel_symmetric": lambda: centred + size / 2 * (1 - new_size / exact),
-        "pytorch_half_pixel": lambda: centred if new_size > 1 else 0 * at,
+        "pytorch_half_pixel": lambda: centred if last > 0 else 0 * at,
         "tf_half_pixel_for_nn": lambda: centred + 0.5,
         "asymmetric": lambda: at / scale,
         "align_corners": lambda: at * (size - 1) / last if last else at,
@@ -99,14 +99,15 @@ def resize(
     for index, (axis, scale, new_size) in enumerate(zip(axes, scales, sizes, strict=True)):
         size, trailing = x.shape[axis], [1] * (x.dim() - axis - 1)
         checked_shape([*x.shape[:axis], new_size, *x.shape[axis + 1 :]])
-        sources = _sources(placement, size, new_size, scale, roi[index :: len(axes)], call.legacy)
+        # Rounding decides which neighbour is nearest, so that is worked out in float32, as in PopART and ONNX Runtime.
+        factor = np.float32(scale) if nearest or call.legacy else np.float64(scale)
+        sources = _sources(placement, size, new_size, factor, roi[index :: len(axes)], call.legacy)
         if new_size == size and np.array_equal(sources, np.arange(size)):
             continue
         if crop:
             outside.append(call.constant(((sources < 0) | (sources > size - 1)).reshape(-1, *trailing), torch.bool))
         if nearest:
-            # A scale is a float32, so a source that is meant to be whole can be off by a rounding error.
-            picked = _ROUNDINGS[one_of("nearest_mode", nearest_mode, _ROUNDINGS)](sources.astype(np.float32))
+            picked = _ROUNDINGS[one_of("nearest_mode", nearest_mode, _ROUNDINGS)](sources)
             x = x.index_select(axis, call.constant(picked.clip(0, size - 1), torch.int64))
             continue
         indices, weights = _taps(sources, cubic_coeff_a if mode == "cubic" else None, min(scale, 1) if antialias else 1)

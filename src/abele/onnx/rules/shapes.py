@@ -242,7 +242,7 @@ def torch_pads(before: list[int], after: list[int]) -> list[int]:
     return [amount for pair in reversed(list(zip(before, after, strict=True))) for amount in pair]
 
 
-@lowers("Pad", static=["pads", "axes"])
+@lowers("Pad", static=["pads", "axes"], fixed=["value"])
 def pad(
     x: Tensor, pads: list[int], value: Any = None, axes: list[int] | None = None, *, call: Call, mode: str = "constant"
 ) -> Tensor:

@@ -161,6 +161,8 @@ def conv_transpose(
         (size - 1) * stride + span + more
         for size, stride, span, more in zip(window.sizes, window.strides, window.spans, extra, strict=True)
     ]
+    if output_shape and auto_pad == "VALID":
+        call.needs_later_opset("`VALID` type for auto_pad cannot be used if the `output_shape` is also set.")
     if output_shape or auto_pad.startswith("SAME"):
         wanted = output_shape[-rank:] or [n * stride for n, stride in zip(window.sizes, window.strides, strict=True)]
         totals = [size - target for size, target in zip(full, wanted, strict=True)]
