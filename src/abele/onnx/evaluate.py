@@ -11,6 +11,7 @@ from onnx import helper
 from abele import ops
 from abele.errors import AbeleError
 from abele.onnx import unsigned
+from abele.onnx.checks import type_name
 from abele.onnx.files import checked_shape, onnx_dtype, to_numpy
 from abele.onnx.graph import Graph, Node, Parser, parameter_name
 from abele.onnx.registry import LAST_POPART_OPSET, ONNX, Rule, Unknown, Verbatim, find_schema
@@ -222,7 +223,17 @@ class Call:
         widen = not rule.unsigned and any(map(unsigned.is_awkward, arguments))
         results = rule.run(*(unsigned.widen(self.node, arguments) if widen else arguments), **keywords)
         results = list(results) if isinstance(results, tuple) else [results]
+        if results and arguments:
+            _check_not_promoted(self.node, arguments[0], results[0])
         return unsigned.narrow(self.node, arguments, results) if widen else results
+
+
+def _check_not_promoted(node: Node, x: Value, y: Value) -> None:
+    """torch makes floats of the integers that an op such as Sqrt is given, where ONNX does not define the op."""
+    if all(isinstance(value, torch.Tensor) for value in (x, y)) and y.is_floating_point() > x.is_floating_point():
+        schema = find_schema(node.domain, node.op, node.opset)
+        if schema and schema.inputs[0].type_str == schema.outputs[0].type_str and not node.subgraphs:
+            raise AbeleError(f"The op takes floats, but its input is {type_name(x)}. Cast it first.")
 
 
 def describe(value: Value) -> str:

@@ -1,6 +1,7 @@
 """Elementwise arithmetic, comparisons, logic and casts."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from abele.errors import AbeleError
 from abele.onnx import fusions
 from abele.onnx.checks import one_of, spaced, type_name
 from abele.onnx.evaluate import Call
-from abele.onnx.files import torch_dtype
+from abele.onnx.files import checked_shape, torch_dtype
 from abele.onnx.registry import GRAPHCORE, ONNX, Verbatim, graphcore, lowers
 from abele.onnx.unsigned import signed
 from abele.ops.bodies import local
@@ -55,6 +56,9 @@ def check_broadcast(call: Call, a: Tensor, b: Tensor) -> None:
         raise Verbatim(
             f"np broadcasting failed on '{call.node}', frames {list(a.shape)} and {list(b.shape)} are not aligned"
         )
+    checked_shape(
+        [m if n == 1 else n for m, n in itertools.zip_longest(a.shape[::-1], b.shape[::-1], fillvalue=1)][::-1]
+    )
 
 
 def same_type(call: Call, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ from abele.errors import AbeleError
 from abele.onnx import fusions
 from abele.onnx.checks import spaced
 from abele.onnx.evaluate import Call
-from abele.onnx.files import torch_dtype
+from abele.onnx.files import checked_shape, torch_dtype
 from abele.onnx.graph import Graph
 from abele.onnx.registry import Verbatim, lowers
 from abele.onnx.rules.arithmetic import check_broadcast, same_type
@@ -26,6 +26,7 @@ def _check_operands(call: Call, a: Tensor, b: Tensor) -> None:
             f"{call.node} contracting dimensions unequal: "
             f"lhs '{left}' {spaced(a.shape)}, rhs '{right}' {spaced(b.shape)}"
         )
+    checked_shape([*a.shape[:-1], *b.shape[1:][-1:]])
 
 
 def _check_serialization(a: Tensor, b: Tensor, mode: str, factor: int) -> None:

@@ -1,0 +1,91 @@
+"""onnx's own cases for each op, through `InferenceSession`."""
+
+import re
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, numpy_helper
+from onnx.backend.test.loader import load_model_tests
+from onnx_models import infer
+
+from abele.onnx import Network
+
+TYPES = {
+    getattr(TensorProto, name)
+    for name in "BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64 FLOAT16 FLOAT DOUBLE".split()  # noqa: SIM905
+}
+ROUNDING = "The result is off by a rounding error, where the case allows none"
+#: Patterns of the names of the cases that fail, and why.
+EXPECTED_FAILURES = {
+    r"test_logsoftmax_small_log_probability_float(16.*(_-1|_expanded|_ver18)|(32|64).*(?<!ver29))": ROUNDING,
+    r"test_sce_small_loss_float(16.*_expanded|(32|64).*)": ROUNDING,
+    r"test_(dft_inverse(_opset19)?|basic_deform_conv_with_padding|attention_4d_causal_fp16_expanded)": ROUNDING,
+    r"test_bernoulli.*|test_training_dropout(_default)?(_mask)?": "It expects the numbers that NumPy draws",
+    r"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "It counts the overhang of ceil_mode as padding, which ONNX Runtime and torch do not"
+    ),
+    r"test_(adagrad|adam|(nesterov_)?momentum)(_multiple)?": "ai.onnx.preview.training is not implemented",
+    r"test_ai_onnx_ml_.*": "ai.onnx.ml is not implemented",
+    r"test_dequantizepacked_.*": "DequantizePacked is not implemented",
+    r"test_image_decoder_.*": "ImageDecoder is not implemented: its result has no fixed shape",
+    r"test_tfidfvectorizer_.*": "TfIdfVectorizer is not implemented",
+}
+
+
+def cases():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for case in load_model_tests(kind="node"):
+            if all(v.type.tensor_type.elem_type in TYPES for v in (*case.model.graph.input, *case.model.graph.output)):
+                yield case
+
+
+def reason_for(case):
+    return next((why for names, why in EXPECTED_FAILURES.items() if re.fullmatch(names, case.name)), "")
+
+
+def marked(case):
+    # Whether a rounding error shows depends on the processor, so those cases may pass.
+    reason = reason_for(case)
+    return pytest.param(
+        case, id=case.name, marks=pytest.mark.xfail(bool(reason), reason=reason, strict=reason != ROUNDING)
+    )
+
+
+CASES = list(cases())
+
+
+def as_array(value):
+    return np.array(numpy_helper.to_array(value) if isinstance(value, TensorProto) else value, order="C")
+
+
+def check(case, slack=0):
+    """`slack` allows an absolute error of that many of the type's rounding steps at 1."""
+    for arguments, expected in case.data_sets:
+        model = onnx.ModelProto()
+        model.CopyFrom(case.model)
+        inputs = {value.name: as_array(array) for value, array in zip(model.graph.input, arguments, strict=True)}
+        for name in Network(model).shape_inputs:
+            model.graph.initializer.append(numpy_helper.from_array(inputs.pop(name), name))
+        for ours, theirs in zip(infer(model, inputs), map(as_array, expected), strict=True):
+            if theirs.dtype.kind == "f":
+                atol = case.atol + slack * float(np.finfo(theirs.dtype).eps)
+                np.testing.assert_allclose(ours, theirs, case.rtol, atol, strict=True)
+            else:
+                np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+@pytest.mark.parametrize("case", [marked(case) for case in CASES])
+def test_node_case(case):
+    check(case)
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if reason_for(case) == ROUNDING], ids=lambda case: case.name)
+def test_rounding_is_all_that_is_wrong(case):
+    check(case, slack=4)
+
+
+def test_nine_in_ten_are_expected_to_pass():
+    assert sum(not reason_for(case) for case in CASES) >= 0.9 * len(CASES) > 1000
