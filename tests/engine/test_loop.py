@@ -336,9 +336,10 @@ def test_auto_goes_native_when_the_steps_pay_for_it(native_after_ten):
 
 
 @only_native
-def test_auto_warns_once_and_replays_if_compiling_fails(native_after_ten, monkeypatch):
+@pytest.mark.parametrize("error", [CompileError, MemoryError])
+def test_auto_warns_once_and_replays_if_compiling_fails(error, native_after_ten, monkeypatch):
     def fail(*arguments, **options):
-        raise CompileError("there is no compiler")
+        raise error("there is no compiler")
 
     monkeypatch.setattr(native_after_ten, "compile_routine", fail)
     engine = Engine(mlp(), StepConfig(10))
@@ -349,7 +350,7 @@ def test_auto_warns_once_and_replays_if_compiling_fails(native_after_ten, monkey
     assert len(caught) == 1
     assert "replay" in str(engine.report()) and "there is no compiler" in str(engine.report())
     monkeypatch.setenv("ABELE_BACKEND", "native")
-    with pytest.raises(CompileError):
+    with pytest.raises(error):
         Engine(mlp(), StepConfig(10)).run(batches(10))
 
 

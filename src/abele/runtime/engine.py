@@ -5,7 +5,7 @@ import os
 import threading
 import time
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from abele.errors import AbeleError, CompileError
+from abele.errors import AbeleError
 from abele.ir import Model, Routine, StepConfig, Tensors, TensorSpec
 from abele.ir.step import ACCUM, GRADIENT, STATE
 from abele.optim import OptimizerSpec
@@ -26,7 +26,7 @@ from abele.runtime import distributed
 from abele.runtime.interrupts import InterruptGuard
 from abele.runtime.loop import Loop
 from abele.runtime.outputs import Deliver
-from abele.runtime.report import Report
+from abele.runtime.report import MESSAGES, UPDATES, Report, peak_bytes
 from abele.runtime.runners import Native, Python, Replay, Runner
 from abele.runtime.state import DeviceState
 
@@ -57,11 +57,11 @@ class Engine:
         self.device, self.backend = distributed.device(), chosen_backend()
         #: Rises whenever the state may have changed.
         self.version = 0
-        #: How many micro-batches have been run, on all of this process's replicas together.
+        #: How many micro-batches have been asked for, on all of this process's replicas together.
         self.micro_batches = 0
         self._model = Model(model.forward, {}, self.inputs, model.wants_grad)
         self.lock = threading.RLock()
-        self._calls, self._seconds = 0, dict[str, float]()
+        self._calls, self._seconds = 0, defaultdict[str, float](float)
         self._joined = not config.distributed
         self._check(model.state)
         with self._own_tensors():
@@ -96,7 +96,7 @@ class Engine:
     def _timed(self, what: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        self._seconds[what] = self._seconds.get(what, 0.0) + time.perf_counter() - start
+        self._seconds[what] += time.perf_counter() - start
 
     def _trace(self, state: dict[str, TensorSpec], optimizer: OptimizerSpec | None) -> MicroStep:
         if optimizer:
@@ -135,7 +135,7 @@ class Engine:
             )
             watched = any(watch.kind == "accum" for watch in config.watch.values())
             state.install(plan, step.trained, batches > 1 or watched or bool(config.state_groups), apart=watched)
-        self._loop = Loop(step, state, self.inputs, config)
+        self._loop = Loop(step, state, self.inputs, config, self._seconds)
         self._runner: Runner | None = None
         self._passes: dict[str, Routine] = {}
         self._switch_at: float | None = None
@@ -184,15 +184,15 @@ class Engine:
     def _run(self, runner: Runner, method: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         start = time.perf_counter()
         self.version += 1
+        self._calls += 1
+        self.micro_batches += self._loop.count * self.config.replicas
         try:
-            result = method(self._loop, runner, *arguments)
+            return method(self._loop, runner, *arguments)
         except BaseException:
             runner.abandon()
             raise
-        self._calls += 1
-        self.micro_batches += self._loop.count * self.config.replicas
-        self._seconds[runner.name] = self._seconds.get(runner.name, 0.0) + time.perf_counter() - start
-        return result
+        finally:
+            self._seconds[runner.name] += time.perf_counter() - start
 
     def _join(self) -> None:
         """Before the first call, connect to the other processes and start from the first one's weights."""
@@ -227,7 +227,8 @@ class Engine:
                     self._runner = Native(self._native_routines(), self.step, self.state, self.config)
                 if self.backend == "auto":
                     self._reason = "enough steps have been asked for to pay for compiling"
-            except CompileError as error:
+            except Exception as error:
+                # Whatever went wrong, replay can go on, and a run that is hours old is worth more than its speed.
                 if self.backend == "native":
                     raise
                 self._switch_at, self._reason = float("inf"), f"compiling failed: {error}"
@@ -244,10 +245,7 @@ class Engine:
             return float("inf"), "floating-point exceptions are on, and each operation's result is checked"
         if self.backend != "auto":
             return 0 if self.backend == "native" else float("inf"), f"ABELE_BACKEND is {self.backend}"
-        try:
-            from abele.backends.native import estimate
-        except ImportError:
-            return float("inf"), ""
+        from abele.backends.native import estimate
 
         cost, saving = estimate(self.step.routine)
         if saving <= 0:
@@ -303,8 +301,11 @@ class Engine:
             if isinstance(runner, Native):
                 micro, *rest = (executable.memory for executable in runner.executables)
                 memory["native scratch"] = micro * self.config.replicas + sum(rest)
+            elif self.step.routine:
+                memory["intermediates"] = peak_bytes(self.step.routine)
             name = runner.name if runner else "replay" if self.traced else "python"
-            return Report(name, self._reason, str(self.device), self._calls, dict(self._seconds), memory)
+            seconds = dict(sorted(self._seconds.items(), key=lambda entry: entry[0] in (UPDATES, MESSAGES)))
+            return Report(name, self._reason, str(self.device), self._calls, seconds, memory)
 
     # State
 

@@ -1,5 +1,7 @@
 """The loop of one call: over iterations, accumulated micro-batches and replicas."""
 
+import time
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 
@@ -17,6 +19,7 @@ from abele.runtime import distributed
 from abele.runtime.collectives import Lockstep
 from abele.runtime.interrupts import InterruptGuard
 from abele.runtime.outputs import Deliver, Outputs, apply_mode, leading_shape, mode_of
+from abele.runtime.report import MESSAGES, UPDATES
 from abele.runtime.runners import Native, Runner
 from abele.runtime.state import DeviceState
 
@@ -27,8 +30,16 @@ _MOST_SPARE_BYTES = 1 << 24
 class Loop:
     """Feeds a runner. Native code takes whole blocks of micro-batches, unless something must happen between them."""
 
-    def __init__(self, step: MicroStep, state: DeviceState, inputs: dict[str, TensorSpec], config: StepConfig) -> None:
-        self.step, self.state, self.config = step, state, config
+    def __init__(
+        self,
+        step: MicroStep,
+        state: DeviceState,
+        inputs: dict[str, TensorSpec],
+        config: StepConfig,
+        seconds: defaultdict[str, float],
+    ) -> None:
+        """The time that updates and messages take is added to `seconds`."""
+        self.step, self.state, self.config, self.seconds = step, state, config, seconds
         self.count = config.iterations * config.accumulation
         #: For each input: its slot, its dtype, its shape for a call, and which of its columns each replica takes.
         self.inputs = {}
@@ -82,6 +93,8 @@ class Loop:
             raise AbeleError(f"The input {name!r} was compiled as {dtype}, and is now {tensor.dtype}.")
         if tensor.requires_grad:
             tensor = tensor.detach()
+        if tensor.is_conj() or tensor.is_neg():
+            tensor = tensor.resolve_conj().resolve_neg()
         if tensor.device != self.state.device:
             tensor = tensor.to(self.state.device, non_blocking=self.state.device.type == "cuda")
         try:
@@ -134,12 +147,16 @@ class Loop:
                     total.add_(bucket)
                     bucket.zero_()
             if self.config.distributed:
+                start = time.perf_counter()
                 distributed.add_up(totals)
                 if state.plan and state.plan.spec.stochastic_rounding:
                     # Processes may have been seeded differently, and must still round alike.
                     distributed.broadcast([state.shared[ROUNDING_KEY]])
-        if state.plan:
+                self.seconds[MESSAGES] += time.perf_counter() - start
+        if state.buckets or (state.plan and not isinstance(runner, Native)):
+            start = time.perf_counter()
             guard.whole(runner.update)
+            self.seconds[UPDATES] += time.perf_counter() - start
         if self.broadcast:
             if self.config.distributed:
                 alike = [name for name in self.broadcast if name not in self.config.state_groups]
