@@ -136,6 +136,9 @@ def test_a_wrong_anchor_array_is_refused_before_any_training():
         ({"loss": "loss"}, "Could not find loss tensor"),
         ({"accumulationFactor": 2}, "enableGradientAccumulation is false"),
         ({"enablePipelining": True}, "virtualGraphMode"),
+        ({"aliasZeroCopy": True}, "Alias zero copy"),
+        ({"enableDistributedReplicatedGraphs": True, "globalReplicaOffset": -1}, "globalReplicaOffset"),
+        ({"optimizer": popart.SGD({}, [popart.ClipNormSettings.clipAllWeights(1)] * 2)}, "Multiple clip groups"),
         ({"replicas": 0}, "replicas"),
         ({"throwIfLog2ScaleTensorNotInRange": False}, "not supported"),
     ],
@@ -151,3 +154,24 @@ def test_a_misspelt_option_or_pattern_gets_the_nearest_name():
         popart.SessionOptions().enablePipeline = True
     with refused("InPlace"):
         popart.Patterns(["Inplace"])
+
+
+@pytest.mark.parametrize(
+    ("mode", "good", "bad"), [("input_channels", 4, 3), ("reducing_dim", 2, 4), ("output_channels", 3, 0)]
+)
+def test_a_serialization_factor_must_divide_its_dimension(mode, good, bad):
+    models = Classifier(), Classifier()
+    for model, factor in zip(models, (good, bad), strict=True):
+        model.builder.setSerializeMatMul({model.logits}, mode, factor)
+    close(run(start(models[0].builder, [model.loss]), data())[model.loss], Reference().loss(**data()))
+    with refused(f"Invalid serialisation factor {bad}"):
+        start(models[1].builder, [model.loss])
+
+
+@pytest.mark.parametrize("ratios", [[1.0], [0.5, 0.6], [1.5, -0.5]])
+def test_split_ratios_must_share_out_the_ipus(ratios):
+    device = popart.DeviceManager().createIpuModelDevice({"numIPUs": 2})
+    with refused("virtualGraphSplitRatios"):
+        Classifier().training(
+            device=device, virtualGraphMode=popart.VirtualGraphMode.Auto, virtualGraphSplitRatios=ratios
+        )

@@ -200,3 +200,21 @@ def test_a_weight_turned_into_a_constant_is_not_trained():
     session = start(transformer.getModelProto(), [model.loss], 3, model.loss, popart.ConstSGD(0.1))
     losses = reference.train(torch.optim.SGD([reference.weights[name] for name in ("b1", "w2")], 0.1), feed)
     close(run(session, feed)[model.loss], losses)
+
+
+def test_a_model_with_a_symbolic_batch_is_extended_and_bound_later():
+    model, reference, feed = Classifier(), Reference(), data(1)
+    proto = onnx.load_from_string(model.proto)
+    del proto.graph.value_info[:], proto.graph.output[:]
+    for value in proto.graph.input[:2]:
+        value.type.tensor_type.shape.dim[0].dim_param = "batch"
+    builder = popart.Builder(proto.SerializeToString())
+    scaled = builder.aiGraphcore.scale([model.logits], 1.0)
+    loss = builder.aiGraphcore.nllloss([builder.aiOnnx.softmax([scaled]), "label"])
+    assert [builder.getTensorShape(name) for name in (scaled, loss)] == [[0, 3], []]
+    assert builder.getTensorDtypeString(loss) == "float32"
+    shapes = popart.InputShapeInfo()
+    shapes.add("label", popart.TensorInfo("INT32", [4]))
+    session = start(builder, [loss], 1, loss, popart.ConstSGD(0.1), shapes)
+    close(run(session, feed)[loss], reference.train(reference.sgd(), feed)[0])
+    reference.check(session)

@@ -227,4 +227,4 @@ class Annotations:
             raise popart_exception(f"Unsupported mat mul serialization mode '{mode}'. Supported modes are {supported}")
         if mode != "none":
             for name, value in {"mode": mode, "factor": int(factor), "precision": int(keep_precision)}.items():
-                self.addNodeAttribute(f"__serialize_matmul_{name}", value, nodeOutputName)
+                self.addNodeAttribute(names.SERIALIZE_MATMUL + name, value, nodeOutputName)

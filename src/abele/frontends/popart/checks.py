@@ -1,6 +1,6 @@
 """The mistakes in options and annotations that PopART refuses when it creates a session."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from abele.fates import nearest
 from abele.frontends.popart import names
@@ -8,6 +8,7 @@ from abele.frontends.popart.devices import DeviceInfo
 from abele.frontends.popart.errors import popart_exception, poplar_exception
 from abele.frontends.popart.optimizers import Optimizer
 from abele.frontends.popart.options import SessionOptions
+from abele.ir import TensorSpec
 from abele.onnx import Node
 from abele.popart_enums import (
     DeviceType,
@@ -22,6 +23,12 @@ from abele.popart_options import PATTERNS
 from abele.runtime import distributed
 
 _MOST_LISTED = 10
+#: For each mode of serialization: the operand and the axis that it splits, and what messages call that.
+_SERIALIZED = {
+    "input_channels": (0, -2, "input channels dim"),
+    "reducing_dim": (0, -1, "reducing dimension"),
+    "output_channels": (1, -1, "output channels dim"),
+}
 
 
 def _refuse(*cases: tuple[object, str]) -> None:
@@ -61,6 +68,12 @@ def check_options(options: SessionOptions, optimizer: Optimizer | None, strategi
             "enableReplicatedGraphs is false, but replicatedGraphCount > 1. Turn it on, or set the count to 1.",
         ),
         (
+            options.enableDistributedReplicatedGraphs
+            and not 0 <= options.globalReplicaOffset < max(options.globalReplicationFactor, 1),
+            f"Invalid globalReplicaOffset value: {options.globalReplicaOffset}. It must be 0 or more, and less than "
+            f"globalReplicationFactor, {options.globalReplicationFactor}.",
+        ),
+        (
             options.getGlobalReplicationFactor() != options._replicas() * processes,
             f"Invalid globalReplicationFactor value: {options.globalReplicationFactor}. There are {processes} "
             f"processes with {options._replicas()} replicas each. Start the program with poprun or torchrun, and let "
@@ -81,6 +94,14 @@ def check_options(options: SessionOptions, optimizer: Optimizer | None, strategi
         (forward_only and options.enablePipelining and _explicit(options), f"{unsupported} with explicit pipelining."),
         (forward_only and not options.enablePipelining, f"{unsupported} without implicit pipelining."),
         (forward_only and not options.enableGradientAccumulation, f"{unsupported} without gradient accumulation."),
+        (
+            options.aliasZeroCopy and options.enablePipelining and not _explicit(options),
+            "Alias zero copy is not supported with implicit pipelining.",
+        ),
+        (
+            options.aliasZeroCopy and not options.explicitRecomputation,
+            "Alias zero copy is currently not supported with implicit recomputation.",
+        ),
         (ExchangeStrategy.OverlapStep in strategies, "ExchangeStrategy::OverlapStep is not yet supported."),
         (
             overlapped and (mode == VirtualGraphMode.Off or not _explicit(options)),
@@ -102,6 +123,10 @@ def _check_loss_scaling(options: SessionOptions, optimizer: Optimizer | None) ->
     method = "'GradientTensorTrackingMethod::GradientsOfUserSpecifiedTensors'"
     _refuse(
         (not optimizer, f"{where} Only compatible when doing training"),
+        (
+            optimizer and optimizer._rule().get("scaled_state"),
+            "scaledOptimizerState and automaticLossScaling are not compatible.",
+        ),
         (optimizer and optimizer._loss_scaling.isConst(), f"{where} The optimizer must have non-const loss scaling"),
         (
             options.enablePipelining and not options.enableGradientAccumulation,
@@ -227,6 +252,27 @@ def _check_callee(caller: Node, ipu: int) -> None:
         _check_callee(node, ipu)
 
 
+def check_serialized_products(nodes: Iterable[Node], specs: Mapping[str, TensorSpec]) -> None:
+    """A factor of `setSerializeMatMul` must divide the dimension that it splits."""
+    for node in nodes:
+        mode, factor = (node.attributes.get(names.SERIALIZE_MATMUL + key) for key in ("mode", "factor"))
+        if node.op != "MatMul" or mode not in _SERIALIZED or not isinstance(factor, int):
+            continue
+        if factor < 1:
+            raise popart_exception(
+                f"Invalid serialisation factor {factor}. Serialisation factor must be a non-zero positive integer."
+            )
+        operand, axis, described = _SERIALIZED[mode]
+        shape = specs[name].shape if (name := node.inputs[operand]) in specs else ()
+        if len(shape) > 1 and shape[axis] % factor:
+            error = popart_exception(
+                f"Invalid serialisation factor {factor} for {described} {shape[axis]}. {mode} dim should be a "
+                "multiple of the serialisation factor "
+            )
+            error.add_note(f"It was set for {node}.")
+            raise error
+
+
 def check_device(nodes: Iterable[Node], options: SessionOptions, device: DeviceInfo) -> None:
     for name in (name for name in options.engineOptions if "." not in name):
         raise poplar_exception(f"Engine options have names like 'debug.instrument'. Unrecognised option '{name}'")
@@ -238,6 +284,16 @@ def check_device(nodes: Iterable[Node], options: SessionOptions, device: DeviceI
             f"The device has {device.numIpus} IPUs for {options._replicas()} replicas."
         )
     available = device.numIpus // options._replicas()
+    if options.virtualGraphMode == VirtualGraphMode.Auto and available > 1 and options.virtualGraphSplitRatios:
+        ratios = options.virtualGraphSplitRatios
+        _refuse(
+            (len(ratios) != available, f"The size of virtualGraphSplitRatios must be equal to num_ipus, {available}."),
+            (not all(0 < ratio < 1 for ratio in ratios), f"virtualGraphSplitRatios[i] must be in (0, 1): {ratios}."),
+            (
+                abs(sum(ratios) - 1) > 1e-6,
+                f"Sum of virtualGraphSplitRatios[i] must be equal to 1.0, but found {sum(ratios):g}.",
+            ),
+        )
     for node in nodes if options.virtualGraphMode == VirtualGraphMode.Manual else ():
         if not 0 <= (ipu := node.attributes.get(names.VIRTUAL_GRAPH, 0)) < available:
             raise popart_exception(

@@ -1,6 +1,7 @@
 """A graph under construction, with indexes that keep the cost of adding a node independent of its size."""
 
 import contextlib
+import copy
 import itertools
 import math
 from collections import ChainMap, Counter
@@ -22,6 +23,14 @@ from abele.onnx import infer_node, onnx_dtype, to_numpy, to_tensor, torch_dtype
 #: Constants of up to this many elements are kept at hand, since they may decide a shape.
 _SMALL = 256
 _DEBUG_ID = "__debug_info_id"
+_LOSSES = frozenset({"IdentityLoss", "L1", "Nll"})
+#: The Graphcore ops whose first result has the type of their first input, unless they are losses.
+_LIKE_INPUT = _LOSSES.union(
+    """
+    BatchNormalization BitwiseNot Detach DynamicAdd DynamicUpdate DynamicZero Expm1 Gelu GeluErf GroupNormalization
+    IncrementMod Log1p NearbyInt Nop PrintTensor ReplicatedAllReduce Reverse Round Scale ShapedDropout Swish
+    """.split()  # noqa: SIM905
+)
 _graph_numbers = itertools.count()
 
 
@@ -193,6 +202,7 @@ class Draft:
         try:
             results = infer_node(node, opsets, self._known, self.root.model.functions)
         except AbeleError:
+            self._declare_like_input(node)
             return
         for name, result in zip(node.output, results, strict=False):
             if name and isinstance(result, TensorSpec | torch.Tensor):
@@ -200,6 +210,21 @@ class Draft:
                     self._declare(name, helper.make_tensor_type_proto(onnx_dtype(result.dtype), result.shape))
                 if isinstance(result, torch.Tensor) and result.numel() <= _SMALL:
                     self._known[name] = result
+
+    def _declare_like_input(self, node: NodeProto) -> None:
+        """Type the result of a Graphcore op that cannot be traced yet, as when a size is symbolic."""
+        if node.domain != "ai.graphcore" or not (node.input and node.output) or node.op_type not in _LIKE_INPUT:
+            return
+        result = copy.deepcopy(self._types.get(node.input[0], TypeProto()))
+        if not result.HasField("tensor_type"):
+            return
+        if node.op_type in _LOSSES and all(each.name != "reduction" or each.s != b"None" for each in node.attribute):
+            result = helper.make_tensor_type_proto(result.tensor_type.elem_type, [])
+        elif node.op_type == "Nll":
+            element = result.tensor_type.elem_type
+            result = copy.deepcopy(self._types.get(node.input[-1], TypeProto()))
+            result.tensor_type.elem_type = element
+        self._declare(node.output[0], result)
 
     def _standard_types(
         self, node: NodeProto, inputs: list[str], opsets: Mapping[str, int]

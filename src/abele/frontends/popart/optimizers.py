@@ -175,6 +175,10 @@ class Optimizer:
         members = [tuple(w for w in weights if w not in specific), *((w,) for w in weights if w in specific)]
         for name in (name for clip in self._clips for name in clip.weightIds if name not in weights):
             raise popart_exception(f"Cannot clip the gradient of '{name}': it is not a weight that gets one.")
+        if len(self._clips) > 1 and any(clip._all for clip in self._clips):
+            raise popart_exception(
+                "Multiple clip groups specified, but one has the mode 'ClipAllWeights'. Give that one alone."
+            )
         return OptimizerSpec(
             groups=tuple(map(self._group, filter(None, members))),
             loss_scaling=self.getLossScalingVal(),

@@ -94,6 +94,7 @@ class Program:
         self.seed = 0 if options.enableDistributedReplicatedGraphs else secrets.randbits(32)
         self.engine = self.make_engine(bool(optimizer))
         self.specs |= self.engine.outputs
+        checks.check_serialized_products(self.nodes, self.specs)
         if loss and self.specs[loss].dtype.is_floating_point:
             unknown += [name for name in self.gradients if not self.specs[name].dtype.is_floating_point]
         for name in unknown:
