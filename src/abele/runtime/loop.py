@@ -3,13 +3,14 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from abele.errors import AbeleError
-from abele.ir import CHANGED, StepConfig, Tensors, TensorSpec, Watch, has_effect
+from abele.ir import CHANGED, OutputMode, StepConfig, Tensors, TensorSpec, Watch, has_effect
 from abele.ir.step import ACCUM, INPUT, OUTPUT, STATE
 from abele.optim import scaling
 from abele.optim.plan import ROUNDING_KEY
@@ -25,6 +26,21 @@ from abele.runtime.state import DeviceState
 
 #: Native code keeps every value of an output that is summed or thinned out, if that takes at most this many bytes.
 _MOST_SPARE_BYTES = 1 << 24
+
+
+class _Block(NamedTuple):
+    """An output of a whole call of native code."""
+
+    name: str
+    slot: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    #: The shape and strides of one replica's values, and how far apart the replicas' are. If only the final value is
+    #: wanted, all rows lie in one place.
+    rows: tuple[int, ...]
+    strides: tuple[int, ...]
+    column: int
+    mode: OutputMode
 
 
 class Loop:
@@ -192,32 +208,40 @@ class Loop:
 
     # In blocks
 
-    def _run_blocks(self, runner: Native, given: Tensors) -> Tensors:
-        config, count, device = self.config, self.count, self.state.device
-        results: Tensors = {}
-        streams: list[Tensors] = [{} for _ in range(config.replicas)]
-        for slot, _, _, columns in self.inputs.values():
-            if slot in runner.inputs:
-                for own, column in zip(streams, columns, strict=True):
-                    own[slot] = given[slot].select(1, column)
+    @cached_property
+    def _blocks(self) -> list[_Block]:
+        config, blocks = self.config, []
         for name, (slot, mode, (shape, dtype)) in self.outputs.items():
             final = mode.kind == "final"
-            leading = leading_shape(mode, config) if final else (config.iterations, config.accumulation, len(streams))
-            result = results[name] = torch.empty((*leading, *shape), dtype=dtype, device=device)
-            _, row, column, *inner = result.stride()
-            for replica, own in enumerate(streams):
-                own[slot] = result.as_strided((count, *shape), (0 if final else row, *inner), replica * column)
+            leading = leading_shape(mode if final else OutputMode("all"), config)
+            _, row, column, *inner = torch.empty((*leading, *shape), device="meta").stride()
+            rows = (self.count, *shape), (0 if final else row, *inner)
+            blocks.append(_Block(name, slot, (*leading, *shape), dtype, *rows, column, mode))
+        return blocks
+
+    def _run_blocks(self, runner: Native, given: Tensors) -> Tensors:
+        config, count, device = self.config, self.count, self.state.device
+        results = {block.name: torch.empty(block.shape, dtype=block.dtype, device=device) for block in self._blocks}
+        streams = []
+        for replica in range(config.replicas):
+            own = {slot: given[slot].select(1, columns[replica]) for slot, _, _, columns in self.inputs.values()}
+            for name, slot, _, _, rows, strides, column, _ in self._blocks:
+                own[slot] = results[name].as_strided(rows, strides, replica * column)
+            streams.append(own)
         if self.state.buckets or self.broadcast:
-            with InterruptGuard() as guard:
-                for start in range(0, count, config.accumulation):
-                    for replica, own in enumerate(streams):
-                        block = {slot: rows[start : start + config.accumulation] for slot, rows in own.items()}
-                        runner.stream(replica, block, config.accumulation)
-                    self._finish_iteration(runner, guard)
+            self._run_iterations(runner, streams)
         else:
             for replica, own in enumerate(streams):
                 runner.stream(replica, own, count)
-        for name, (_, mode, _) in self.outputs.items():
-            if mode.kind in ("sum", "every"):
-                results[name] = apply_mode(mode, results[name])
+        for block in self._blocks:
+            if block.mode.kind in ("sum", "every"):
+                results[block.name] = apply_mode(block.mode, results[block.name])
         return results if device.type == "cpu" else {name: result.cpu() for name, result in results.items()}
+
+    def _run_iterations(self, runner: Native, streams: list[Tensors]) -> None:
+        size = self.config.accumulation
+        with InterruptGuard() as guard:
+            for start in range(0, self.count, size):
+                for replica, own in enumerate(streams):
+                    runner.stream(replica, {slot: rows[start:] for slot, rows in own.items()} if start else own, size)
+                self._finish_iteration(runner, guard)

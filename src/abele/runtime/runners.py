@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -163,9 +164,10 @@ class Native:
         changing = {STATE + name for name in (*step.trained, *step.written)}
         frozen = [slot for slot in micro.reads if slot.startswith(STATE) and slot not in changing]
         streamed = [*self.inputs, *self.outputs]
-        options = {"device": state.device, "cache_dir": config.cache_dir, "progress": config.progress_bar}
-        self.executables = [native.compile_routine(micro, streamed=streamed, frozen=frozen, **options)]
-        self.executables += [native.compile_routine(routine, **options) for routine in rest]
+        build = partial(
+            native.compile_routine, device=state.device, cache_dir=config.cache_dir, progress=config.progress_bar
+        )
+        self.executables = [build(micro, streamed=streamed, frozen=frozen), *map(build, rest)]
         self.bound = [self.executables[0].bind(_slots_of(micro, state.shared | slots)) for slots in state.replicas]
         self.bound_update = self.executables[1].bind(_slots_of(rest[0], state.shared)) if rest else None
         self.chunk = 1
