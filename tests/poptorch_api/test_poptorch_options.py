@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import poptorch
-from abele.frontends.poptorch.option_fates import OPTIONS, manual_page
+from abele.frontends.poptorch.option_fates import OPTIONS, SCALING, manual_page
 
 
 def test_the_manual_page_is_current():
@@ -34,7 +34,7 @@ def test_every_setter_has_a_fate():
         (lambda o: o.replicationFactor(2.0), AssertionError, "int"),
         (lambda o: o.outputMode(poptorch.OutputMode.EveryN), AssertionError, "period"),
         (lambda o: o._Popart.set("outlineTreshold", 1.0), poptorch.Error, "Did you mean 'outlineThreshold'"),
-        (lambda o: o._Popart.set("accumulationFactor", 4), poptorch.Error, "gradientAccumulation"),
+        (lambda o: o._Popart.set(f"{SCALING}gradientTensorTrackingMethod", 1), poptorch.Error, "not supported"),
         (lambda o: o._Popart.setPatterns({"TiedGater": True}), poptorch.Error, "TiedGather"),
         (lambda o: o.Jit.traceModel(True), ValueError, "no longer supported"),
     ],

@@ -17,7 +17,7 @@ from poptorch import CommGroupType, OutputMode, VariableRetrievalMode
 
 
 @pytest.mark.parametrize("accumulation", [1, 3])
-def test_a_hundred_steps_match_eager(accumulation, backend="replay"):
+def test_a_hundred_steps_match_eager(backend, accumulation):
     model, twin = twins()
     trainer = poptorch.trainingModel(model, options(10, accumulation), poptorch.optim.AdamW(model.parameters()))
     optimizer = torch.optim.AdamW(twin.parameters())

@@ -107,7 +107,7 @@ def _through_poptorch(row: Option) -> Option:
     if row.fate is not Fate.HONOURED or row.name in _SHARED:
         return row
     if row.name in _DERIVED:
-        return refused(row.name, row.default, f"Call `{_DERIVED[row.name]}` instead.")
+        return inert(row.name, row.default, f"`{_DERIVED[row.name]}` overrides it, as in the SDK.")
     if row.name.startswith(SCALING):
         return refused(row.name, row.default, "PopTorch's loss scale follows the gradients of the float16 weights.")
     return dataclasses.replace(row, fate=Fate.INERT, note="PopTorch decides this from the model and its own options.")
