@@ -218,3 +218,14 @@ def test_a_model_with_a_symbolic_batch_is_extended_and_bound_later():
     session = start(builder, [loss], 1, loss, popart.ConstSGD(0.1), shapes)
     close(run(session, feed)[loss], reference.train(reference.sgd(), feed)[0])
     reference.check(session)
+
+
+def test_optimizer_state_follows_external_weights_in_order_of_name(tmp_path):
+    model, file = Classifier(), tmp_path / "weights.bin"
+    model.builder.saveInitializersExternally(["w1", "w2"], str(file))
+    session = start(model.builder, [model.loss], 1, model.loss, popart.Adam({}))
+    run(session, data())
+    session.modelToHost(str(tmp_path / "model.onnx"))
+    order = [prefix + name for prefix in ("", "Accl1___", "Accl2___", "Step___") for name in ("w1", "w2")]
+    values = weights_of(session, order)
+    assert file.read_bytes() == b"".join(values[name].tobytes() for name in order)

@@ -272,3 +272,11 @@ def test_a_confidently_wrong_classifier_still_learns(dtype):
     x = torch.tensor(logits, dtype=torch.float32, requires_grad=True)
     torch.nn.functional.cross_entropy(x, torch.tensor(labels).long(), ignore_index=2).backward()
     close(gradient["Gradient___logits"], x.grad, 1e-3)
+
+
+def test_an_input_that_nothing_needs_may_be_absent_or_of_any_size():
+    model, reference, feed = Classifier(), Reference(), data()
+    session = start(model.proto, [model.logits])
+    reference.loss(**feed)
+    for unused in {}, {"label": np.zeros(7, np.int32)}:
+        close(run(session, {"x": feed["x"]} | unused)[model.logits], reference.logits)

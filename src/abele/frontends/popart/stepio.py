@@ -93,7 +93,7 @@ class Streams:
     def check(self, inputs: Arrays, outputs: Arrays) -> None:
         for name, array in inputs.items():
             if array.size != self.input_sizes.get(name):
-                self._refuse_input(name, array)
+                self._check_odd_input(name, array)
         for name, array in outputs.items():
             if name not in self.anchor_sizes:
                 raise popart_runtime_error(
@@ -104,8 +104,10 @@ class Streams:
                 raise popart_runtime_error(self._wrong_size("output", name, self.anchor_sizes[name], array) + kind)
             _require_storable(array, self.anchor_types[name], name)
 
-    def _refuse_input(self, name: str, array: np.ndarray) -> None:
+    def _check_odd_input(self, name: str, array: np.ndarray) -> None:
         if name in self.input_sizes:
+            if name not in self.program.inputs:
+                return  # Nothing needs this input, so any array will do.
             raise popart_runtime_error(self._wrong_size("input", name, self.input_sizes[name], array))
         if name not in self.program.network.initializers:
             raise popart_runtime_error(

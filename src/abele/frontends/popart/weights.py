@@ -45,7 +45,7 @@ class HostWeights:
     def extra_names(self) -> list[str]:
         """The tensors that training adds to a saved model."""
         saved = not self.program.options.disableOptimizerStateTensorStreams
-        return [*(self.owners if saved else ()), *self.accumulators]
+        return sorted([*(self.owners if saved else ()), *self.accumulators])
 
     def spec(self, name: str) -> TensorSpec | None:
         value = self.to_send.get(self.accumulators.get(name, name))
