@@ -14,12 +14,14 @@ from abele.ir import TensorSpec, primitive
 from abele.torch_compat.modes import active_modes
 
 _MASK = 2**64 - 1
+#: The rounds of `uniform`'s hash: a shift, a factor, and whether the upper half of the mixed key is added.
+HASH_ROUNDS = ((16, 0x21F0AAAD, False), (15, 0x735A2D97, True), (15, 0x846CA68B, False))
 #: Held while we borrow torch's generator, which belongs to the whole process.
 GENERATOR_LOCK = threading.RLock()
 
 
 def mix(key: torch.Tensor, site: int) -> int:
-    """64 well-mixed bits, by three rounds of SplitMix64. The native backend's `prelude.h` must match."""
+    """64 well-mixed bits, by three rounds of SplitMix64. The native backend's `arithmetic.h` must match."""
     bits = 0
     for word in (*key.tolist(), site):
         bits = (bits + word + 0x9E3779B97F4A7C15) & _MASK
@@ -38,10 +40,10 @@ def uniform(key: torch.Tensor, site: int, shape: Sequence[int]) -> torch.Tensor:
     """float32 numbers in [0, 1): a keyed hash of each element's position."""
     bits = mix(key, site)
     x = torch.arange(math.prod(shape), dtype=torch.int32, device=key.device).add_(_int32(bits))
-    for shift, factor, salt in ((16, 0x21F0AAAD, 0), (15, 0x735A2D97, bits >> 32), (15, 0x846CA68B, 0)):
+    for shift, factor, salted in HASH_ROUNDS:
         x ^= (x >> shift).bitwise_and_(2 ** (32 - shift) - 1)
-        if salt:
-            x += _int32(salt)
+        if salted:
+            x += _int32(bits >> 32)
         x *= _int32(factor)
     return x.bitwise_right_shift_(8).bitwise_and_(2**24 - 1).float().mul_(2.0**-24).view(tuple(shape))
 

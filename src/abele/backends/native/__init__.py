@@ -21,6 +21,10 @@ def compile_routine(
     progress: bool = False,
 ) -> Executable:
     """`streamed` slots are given anew for each run. `frozen` ones change only ahead of a `refresh`."""
+    if device and device.type == "cuda":
+        from abele.backends import cuda
+
+        return cuda.Executable(routine, streamed, device)
     from abele.backends.native.compiler import compile_for_cpu
 
     return compile_for_cpu(routine, streamed, frozen, cache_dir, progress)

@@ -4,6 +4,13 @@
 #include <sched.h>
 #include <stdint.h>
 
+#include <atomic>
+#ifdef __linux__
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 typedef void (*Kernel)(char* const* buffers, int64_t begin, int64_t end);
 
 // A step with no kernel is a check: the run stops there if the int32 that its argument points at is not zero.
@@ -12,21 +19,33 @@ struct Step { Kernel kernel; int64_t tasks, parallel, wait_first, first_argument
 // In run i an argument points at `bases[block] + i * strides[block] + offset`.
 struct Argument { int64_t block, offset; };
 
-enum { MOST_ARGUMENTS = 256 };
+enum { MOST_ARGUMENTS = 256, SPINS = 8000 };
 
-// Steps take microseconds, so waiting threads spin. They give way soon, in case threads outnumber cores.
+// Steps take microseconds, so a waiting thread spins. It soon sleeps, in case the others are waiting for its core.
 struct alignas(64) Barrier {
-  int64_t arrivals = 0;
+  std::atomic<uint32_t> arrivals{0}, sleepers{0};
 
-  void wait(int64_t goal) {
-    __atomic_add_fetch(&arrivals, 1, __ATOMIC_ACQ_REL);
-    for (int64_t spins = 0; __atomic_load_n(&arrivals, __ATOMIC_ACQUIRE) < goal; ++spins) {
-      if (spins > 2000) sched_yield();
+  void wait(uint32_t goal) {
+    if (++arrivals == goal) {
+      if (sleepers) wake();
+      return;
+    }
+    uint32_t seen;
+    for (int64_t spins = 0; int32_t((seen = arrivals) - goal) < 0; ++spins) {
+      if (spins > SPINS) ++sleepers, sleep(seen), --sleepers;
 #ifdef __x86_64__
       __builtin_ia32_pause();
 #endif
     }
   }
+
+#ifdef __linux__
+  void sleep(uint32_t seen) { syscall(SYS_futex, &arrivals, FUTEX_WAIT_PRIVATE, seen, 0, 0, 0); }
+  void wake() { syscall(SYS_futex, &arrivals, FUTEX_WAKE_PRIVATE, INT32_MAX, 0, 0, 0); }
+#else
+  void sleep(uint32_t) { sched_yield(); }
+  void wake() {}
+#endif
 };
 
 // Denormal numbers count as zero while this lives: arithmetic on them can be a hundred times slower.
@@ -46,7 +65,7 @@ extern "C" int64_t run_steps(const Step* steps, int64_t count, const Argument* a
   int64_t failed = -1;
   auto work = [&](int64_t thread, int64_t team) {
     [[maybe_unused]] FlushDenormals flushing;
-    int64_t goal = 0;
+    uint32_t goal = 0;
     char* buffers[MOST_ARGUMENTS];
     for (int64_t run = first; run < last; ++run) {
       for (int64_t s = 0; s < count; ++s) {

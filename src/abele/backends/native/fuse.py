@@ -164,7 +164,7 @@ def _lane_for(product: Kernel, accesses: Sequence[tuple[Buffer, Index]], target:
     assert isinstance(product.core, Contraction)
     lanes = [product.core.lane]
     updates = any(buffer.kind == "state" and buffer.numel == product.points for buffer, _ in accesses)
-    if updates and all(buffer.kind == "scratch" for buffer in product.writes):
+    if updates and product.core.tile is None and all(buffer.kind == "scratch" for buffer in product.writes):
         lanes += [var for var in possible_lanes(product) if var.size >= target.width]
     for lane in lanes:
         if all(costs.lane_stride(address, lane, target.width) in (0, 1) for _, address in accesses):

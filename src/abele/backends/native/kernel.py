@@ -34,7 +34,7 @@ class Contraction:
     operands: tuple[Scalar, Scalar]
     lane: Var
     #: Once it is tiled: the rows and the vectors of a register tile. The second operand then has the lane.
-    tile: tuple[int, int] = (0, 0)
+    tile: tuple[int, int] | None = None
 
 
 @dataclass(eq=False)

@@ -63,7 +63,7 @@ def _tile_function(rows: int, count: int, width: int, depth: list[_Depth], pitch
 
 def write_product(function: Function, kernel: Kernel, parallel: bool, declare: Declare) -> int:
     """Returns the number of tasks."""
-    assert isinstance(kernel.core, Contraction)
+    assert isinstance(kernel.core, Contraction) and kernel.core.tile
     width, lane, (tile_rows, tile_vectors) = function.width, kernel.core.lane, kernel.core.tile
     scalars, vectors, rows = roles(kernel, lane)
     (a, a_address), (b, b_address) = scalars.args, vectors.args

@@ -10,6 +10,7 @@ from abele.backends.native.lowering import (  # noqa: F401  (importing a family 
     reductions,
     shapes,
 )
-from abele.backends.native.lowering.graph import Lowered, lower
+from abele.backends.native.lowering.graph import Lowered, leaves, lower
+from abele.backends.native.lowering.registry import RULES
 
-__all__ = ["Lowered", "lower"]
+__all__ = ["RULES", "Lowered", "leaves", "lower"]

@@ -19,8 +19,6 @@ from abele.trace import random
 #: Functions that have no vector form here go through the C library, which is worth it for this many elements at most.
 _FEW = 512
 _SMALL_INTEGERS = (torch.int8, torch.uint8, torch.int16)
-#: As in `trace.random.uniform`: a shift, a factor, and whether the upper half of the key is added.
-_HASH_ROUNDS = ((16, 0x21F0AAAD, False), (15, 0x735A2D97, True), (15, 0x846CA68B, False))
 _SQRT_HALF, _GELU_SCALE, _GELU_CUBIC = math.sqrt(0.5), math.sqrt(2 / math.pi), 0.044715
 
 
@@ -272,7 +270,7 @@ def _uniform(out: TensorSpec, key: Tensor, site: int, shape: Any) -> Tensor:
 
     def draw(count: Scalar, bits: Scalar) -> Scalar:
         x = count + bits.to(torch.int32)
-        for shift, factor, salted in _HASH_ROUNDS:
+        for shift, factor, salted in random.HASH_ROUNDS:
             x ^= x.binary("shift_right", shift)
             x = (x + bits.binary("shift_right", 32).to(torch.int32) if salted else x) * factor
         return x.binary("shift_right", 8).to(torch.float32) * 2.0**-24

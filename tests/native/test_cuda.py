@@ -1,0 +1,30 @@
+"""The GPU backend. Without a GPU its segments still compile and run, on the CPU and with no CUDA graph."""
+
+import torch
+import torch.nn.functional as F
+from tracing import record
+
+from abele.backends import cuda, replay
+from abele.ir import RANDOM_KEY
+from abele.ops.host import check
+
+
+def test_segments_around_a_host_call_agree_with_replay():
+    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+    def step(x, total):
+        y = F.dropout(x, 0.4)
+        check(y.isfinite().all(), "not finite")
+        return total.add_(y).sort().values * 2
+
+    routine, x = record(step, torch.zeros(50), torch.zeros(50)), torch.randn(3, 50)
+    results = []
+    for executable, where in (
+        (replay.compile_routine(routine, ["x0", "y0"]), "cpu"),
+        (cuda.Executable(routine, ["x0", "y0"], device), device),
+    ):
+        state = {"x1": torch.zeros(50, device=where), RANDOM_KEY: torch.tensor([-7, 0], device=where)}
+        y = torch.zeros(3, 50, device=where)
+        executable.bind(state).run({"x0": x.to(where), "y0": y}, 3)
+        results.append([y, *state.values()])
+    torch.testing.assert_close(*results, check_device=False)
