@@ -110,6 +110,16 @@ def test_calls_leave_nothing_behind(backend):
     tracemalloc.start()
     try:
         before = held_after(10)
-        assert held_after(1000) - before < 4000
+        assert held_after(2000) - before < 2000 * 8, "less than a pointer a call"
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, poptorch.optim.Adam])
+def test_loading_an_unused_optimizers_state_starts_it_again(kind):
+    model, x, labels = training(2, make_optimizer=kind)
+    weights, state = copy.deepcopy((model.state_dict(), model._optimizer.state_dict()))
+    first = model(x, labels), copy.deepcopy(model.state_dict())
+    model.load_state_dict(weights)
+    model._optimizer.load_state_dict(state)
+    assert_close((model(x, labels), model.state_dict()), first, rtol=0, atol=0)

@@ -17,7 +17,7 @@ from abele.ir import Model, Result, StepConfig, TensorSpec, Watch
 from abele.optim import AutoScale, Clip, Group, OptimizerSpec
 from abele.optim.inplace import InPlaceUpdate
 from abele.optim.scaling import round_stochastically
-from abele.runtime import Engine
+from abele.runtime import Engine, saved
 
 SGD = {"lr": 0.1, "momentum": 0.8, "weight_decay": 0.05}
 ADAM = {"lr": 0.02, "eps": 1e-6, "weight_decay": 0.05}
@@ -184,8 +184,7 @@ def linear(weight):
     return Model(forward, {"w": weight}, {"g": TensorSpec.of(weight)})
 
 
-def test_idle_state_never_becomes_denormal(monkeypatch):
-    monkeypatch.setenv("ABELE_BACKEND", "replay")
+def test_idle_state_never_becomes_denormal(backend):
     engine = Engine(linear(torch.ones(4)), StepConfig(1000), OptimizerSpec("adam", (Group(("w",)),)))
     engine.run({"g": torch.cat([torch.ones(1, 4), torch.zeros(999, 4)])})
     assert not engine.read_optimizer_state()["w"]["accl1"].any()
@@ -235,3 +234,53 @@ def test_a_spec_is_plain_data():
         "lamb", ADAM, clips=(Clip(1), Clip(2, ("w1",))), auto_scale=AutoScale(), dtypes={"accl1": "float16"}
     )
     assert OptimizerSpec.from_json(json.loads(json.dumps(spec.to_json()))) == spec
+
+
+@pytest.mark.parametrize("name", ["momentum", "adamw", "centered"])
+def test_complex_weights_are_trained_and_saved(name, tmp_path):
+    def loss(w, x):
+        return ((w * x - 1).abs() ** 2).sum()
+
+    spec, reference = PAIRS[name]
+    spec = dataclasses.replace(spec, groups=(Group(("w",), spec.groups[0].values),), clips=(Clip(1.0),))
+    w, x = torch.randn(3, dtype=torch.complex128), torch.randn(3)
+    model = Model(lambda state, inputs: Result({}, loss(state["w"], inputs["x"])), {"w": w}, {"x": TensorSpec.of(x)})
+    engine, eager = Engine(model, StepConfig(), spec), reference([w.requires_grad_()])
+    for _ in range(2):
+        engine.run({"x": x})
+        saved.save(tmp_path / "run", engine, "test")
+        engine = saved.load(tmp_path / "run", "test").engine()
+        eager.zero_grad()
+        loss(w, x).backward()
+        torch.nn.utils.clip_grad_norm_(w, 1.0)
+        eager.step()
+    assert_close(engine.read_state()["w"], w, atol=1e-5, rtol=0)
+
+
+def test_a_gradient_that_is_itself_a_weight():
+    class Dot(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, a, b):
+            ctx.save_for_backward(b, a)
+            return a @ b
+
+        @staticmethod
+        def backward(ctx, _):
+            return ctx.saved_tensors
+
+    model = Model(lambda s, _: Result({}, Dot.apply(s["a"], s["b"])), {"a": torch.ones(1), "b": 2 * torch.ones(1)}, {})
+    engine = Engine(model, StepConfig(), OptimizerSpec("sgd", (Group(("a", "b"), {"lr": 0.25}),)))
+    engine.run({})
+    assert [weight.item() for weight in engine.read_state().values()] == [0.5, 1.75]
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot be compiled")
+@pytest.mark.parametrize("reads_values", [False, True])
+def test_a_loss_scale_beyond_float16(reads_values):
+    def forward(state, inputs):
+        return Result({}, (state["w"] * (inputs["g"].item() if reads_values else inputs["g"])).sum())
+
+    model = Model(forward, {"w": torch.zeros(1).half()}, {"g": TensorSpec((1,), torch.float16)})
+    engine = Engine(model, StepConfig(), OptimizerSpec("sgd", (Group(("w",), {"lr": 1}),), loss_scaling=2.0**20))
+    engine.run({"g": torch.tensor([0.25]).half()})
+    assert engine.read_state()["w"].item() == -0.25

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from abele.ir import Tensors
 from abele.ir.step import STATE
-from abele.optim.plan import Cohort, Plan, state_slot, widened
+from abele.optim.plan import Cohort, Plan, real, state_slot, widened
 from abele.torch_compat.optimizers import add_all, fused_adam, scale_all, sums
 
 # State that gets no gradient decays into the denormal numbers, on which a CPU is many times slower, and stays there.
@@ -29,7 +29,7 @@ class InPlaceUpdate:
             (spec.rule == "sgd" or (spec.rule == "adam" and spec.bias_correction))
             and not (spec.auto_scale or spec.scaled_state or spec.stochastic_rounding)
             and all(
-                tensor.dtype == widened(weight.dtype)
+                tensor.dtype == widened(weight.dtype) and not tensor.is_complex()
                 for lists in self.tensors.values()
                 for tensors in lists
                 for weight, tensor in zip(lists[0], tensors, strict=True)
@@ -50,7 +50,7 @@ class InPlaceUpdate:
             step = self.slots[cohort.step]
             if step.is_cpu and step.item() % _FLUSH_PERIOD == 0:
                 for tensors in self.tensors[cohort.step][1:]:
-                    for tensor in tensors:
+                    for tensor in map(real, tensors):
                         torch.ops.aten.hardshrink.out(tensor, _FLUSH_BELOW, out=tensor)
 
     def _run_kernels(self, plan: Plan, gradients: Tensors) -> None:

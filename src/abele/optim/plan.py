@@ -29,6 +29,11 @@ def widened(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def real(tensor: Tensor) -> Tensor:
+    """As in torch's optimizers, a complex number is updated as two real ones."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 class Cohort(NamedTuple):
     """Weights of one group that have had the same number of updates, and so share all scalar arithmetic."""
 
@@ -122,7 +127,7 @@ class Plan:
         for number, names in enumerate(self.clipped):
             if not names:
                 continue
-            squares = [(sums[name].to(widened(sums[name].dtype)) ** 2).sum().double() for name in names]
+            squares = [(real(sums[name].to(widened(sums[name].dtype))) ** 2).sum().double() for name in names]
             squares = [square * factors.get(name, unscale) ** 2 for name, square in zip(names, squares, strict=True)]
             norm, most = torch.stack(squares).sum().sqrt(), slots[f"hyper/clip/{number}"]
             shrink = torch.where(norm <= most, 1.0, most / norm)
@@ -143,7 +148,7 @@ class Plan:
             old = slots[slot]
             if spec.stochastic_rounding and old.dtype == torch.float16:
                 value = scaling.round_stochastically(value, uniform(slots[ROUNDING_KEY], next(sites), old.shape))
-            value = value.to(old.dtype)
+            value = (torch.view_as_complex(value.contiguous()) if old.is_complex() else value).to(old.dtype)
             return slot, value if finite is None else torch.where(finite, value, old)
 
         for cohort in self.cohorts:
@@ -155,15 +160,16 @@ class Plan:
                     exact |= {f"from {kind}": slots[PREVIOUS_SCALE] ** -power, f"to {kind}": scale**power}
             rounded: dict[torch.dtype, Tensors] = {}
             for name in cohort.weights:
-                dtype = widened(slots[STATE + name].dtype)
+                weight = real(slots[STATE + name])
+                dtype = widened(weight.dtype)
                 if dtype not in rounded:
                     rounded[dtype] = {key: value.to(dtype) for key, value in exact.items()}
                 c = rounded[dtype]
-                gradient = sums[name].to(dtype) * (factors[name].to(dtype) if name in factors else c["unscale"])
-                state = {kind: slots[state_slot(kind, name)].to(dtype) for kind in cohort.kinds}
+                gradient = real(sums[name]).to(dtype) * (factors[name].to(dtype) if name in factors else c["unscale"])
+                state = {kind: real(slots[state_slot(kind, name)]).to(dtype) for kind in cohort.kinds}
                 if spec.scaled_state:
                     state = {kind: value * c[f"from {kind}"] for kind, value in state.items()}
-                weight, state = rule.step(spec, cohort.group, c, slots[STATE + name].to(dtype), gradient, state)
+                weight, state = rule.step(spec, cohort.group, c, weight.to(dtype), gradient, state)
                 yield stored(STATE + name, weight)
                 for kind, value in state.items():
                     yield stored(state_slot(kind, name), value * c[f"to {kind}"] if spec.scaled_state else value)

@@ -138,9 +138,10 @@ RULES = {
 
 def first_state(spec: OptimizerSpec, group: Group, kind: str, weight: Tensor) -> Tensor:
     """The value that one kind of a weight's state starts with."""
-    dtype = getattr(torch, spec.dtypes[kind]) if kind in spec.dtypes else weight.dtype
+    dtype = getattr(torch, spec.dtypes[kind]) if kind in spec.dtypes and not weight.is_complex() else weight.dtype
     if kind == "accl":
         values = spec.values_of(group)
         if decay := (1 - values["dampening"]) * values["velocity_scaling"] * values["weight_decay"]:
             return (weight * decay).to(dtype)
-    return torch.full_like(weight, spec.tf_variant and kind == "accl1", dtype=dtype)
+    one = 1 + 1j if weight.is_complex() else 1
+    return torch.full_like(weight, one if spec.tf_variant and kind == "accl1" else 0, dtype=dtype)

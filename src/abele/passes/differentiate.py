@@ -1,6 +1,6 @@
 """The forward and backward pass over one micro-batch, as a function of slots."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -13,7 +13,7 @@ from abele.ops import recompute
 from abele.optim import OptimizerSpec, scaling
 from abele.passes.collectives import REPLICA, exchange, replicas
 from abele.passes.compose import all_nodes, renamed
-from abele.trace import is_tracing, trace
+from abele.trace import trace
 
 
 @dataclass
@@ -28,7 +28,7 @@ class MicroStep:
     #: The largest loss scale that the loss's dtype holds, if that is a real limit.
     scale_limit: float | None = None
     #: The same step as Python, and why it has no routine.
-    function: Callable[[Tensors], Tensors] | None = None
+    function: "_Step | None" = None
     untraceable: str = ""
     #: The routine after each pass so far.
     stages: dict[str, Routine] = field(default_factory=dict)
@@ -94,7 +94,7 @@ class _Step:
         inputs = {name: slots[INPUT + name] for name in self.inputs}
         for name in (*self.weights, *self.wants_grad):
             family = state if name in state else inputs
-            if family[name].is_floating_point() and not family[name].requires_grad:
+            if (family[name].is_floating_point() or family[name].is_complex()) and not family[name].requires_grad:
                 family[name] = family[name].detach().requires_grad_()
         weights = {name: state[name] for name in self.weights}
         with (
@@ -119,7 +119,7 @@ class _Step:
         loss = result.loss
         if loss is None:
             raise AbeleError("Gradients need a loss, and the forward pass gave none.")
-        if loss.dtype == torch.float16 and is_tracing():
+        if loss.dtype == torch.float16:
             self.scale_limit = torch.finfo(loss.dtype).max
         tracked = list(result.tracked) if self.auto_scale else []
         with result.during_backward():

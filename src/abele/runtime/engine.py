@@ -327,10 +327,13 @@ class Engine:
         with self._own_tensors():
             return self.state.read_optimizer()
 
-    def write_optimizer_state(self, values: Mapping[str, Mapping[str, Tensor]]) -> None:
+    def write_optimizer_state(self, values: Mapping[str, Mapping[str, Tensor]], complete: bool = False) -> None:
+        """If the values are `complete`, whatever they leave out starts again as before the first update."""
         with self._own_tensors():
             self.state.optimizer_writes(values)
             self.version += 1
+            if complete:
+                self.state.restart_optimizer()
             steps = {name: float(kinds["step"].max()) for name, kinds in values.items() if "step" in kinds}
             if steps and self._splits_a_cohort(steps):
                 old = self.state.read_optimizer()

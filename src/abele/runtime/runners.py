@@ -51,6 +51,7 @@ class Replay:
         self.apply = InPlaceUpdate(state.plan, state.shared) if state.plan else None
         self.checks = FloatChecks if state.config.float_checks else nullcontext
         self.gradients: Tensors = {}
+        self.changing = {_memory(state.replicas[0][STATE + name]) for name in (*step.trained, *step.written)}
         self.function = replay.as_function(step.routine) if step.routine else None
 
     def _evaluate(self, slots: Tensors, inputs: Tensors) -> Tensors:
@@ -78,7 +79,8 @@ class Replay:
 
     def _keep(self, replica: int, gradients: Tensors) -> None:
         if not self.state.buckets:
-            self.gradients = gradients
+            # A custom backward pass may return a weight itself, and weights are updated in place.
+            self.gradients = {name: g.clone() if _memory(g) in self.changing else g for name, g in gradients.items()}
         elif gradients:
             slots = self.state.replicas[replica]
             add_all([slots[ACCUM + name] for name in gradients], list(gradients.values()))
@@ -126,6 +128,9 @@ class Python(Replay):
             if times_changed(value) != before[slot]:
                 writes[OUTPUT + CHANGED + slot.removeprefix(INPUT)] = value.detach()
         key[1] += 1
+        if self.state.plan:
+            # Only a run shows the dtype of the loss.
+            self.state.plan.scale_limit = self.step.scale_limit = self.step.function.scale_limit
         return writes
 
     def _keep(self, replica: int, gradients: Tensors) -> None:
@@ -202,6 +207,10 @@ class Native:
 
     def abandon(self) -> None:
         self.state.clear_accumulators()
+
+
+def _memory(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 def _slots_of(routine: Routine, slots: Tensors) -> Tensors:

@@ -14,6 +14,7 @@ import abele
 from abele.errors import AbeleError
 from abele.ir import Grouping, Model, OutputMode, Result, StepConfig, Tensors, TensorSpec, Watch
 from abele.optim import OptimizerSpec
+from abele.optim.plan import real
 from abele.passes.differentiate import MicroStep
 from abele.runtime import portable
 from abele.runtime.distributed import device, place
@@ -24,6 +25,8 @@ __all__ = ["Saved", "atomic_write", "load", "save"]
 
 #: These settings belong to the machine that runs a model, and are not saved with it.
 _LOCAL = ("cache_dir", "progress_bar")
+#: A tensor whose name starts with this holds pairs of real and imaginary parts.
+_COMPLEX = "complex"
 
 
 def save(
@@ -33,8 +36,8 @@ def save(
     tensors: Tensors = {}
 
     def store(tensor: Tensor) -> str:
-        name = str(len(tensors))
-        tensors[name] = tensor.cpu().contiguous()
+        name = f"{_COMPLEX * tensor.is_complex()}{len(tensors)}"
+        tensors[name] = real(tensor).cpu().contiguous()
         return name
 
     def store_all(values: Tensors) -> dict[str, str]:
@@ -82,6 +85,7 @@ def load(path: PathLike, kind: str) -> "Saved":
     payload = read_container(path)
     with _understood(path):
         tensors = safetensors.torch.load(payload)
+        tensors |= {name: torch.view_as_complex(t) for name, t in tensors.items() if name.startswith(_COMPLEX)}
         manifest = json.loads(tensors["manifest"].numpy().tobytes())
         if manifest["kind"] != kind:
             raise AbeleError(f"{path} was saved by {manifest['kind']}, and cannot be loaded by {kind}.")

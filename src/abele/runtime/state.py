@@ -153,6 +153,10 @@ class DeviceState:
             for bucket in buckets:
                 bucket.zero_()
 
+    def restart_optimizer(self) -> None:
+        for slot, value in self.plan.first_slots(self.shared, self.device).items() if self.plan else ():
+            self.shared[slot].copy_(value)
+
     def optimizer_slots(self) -> dict[str, dict[str, list[str]]]:
         """By weight and kind of optimizer state, the slot of each copy. The weight "" has what no weight owns."""
         if not self.plan:

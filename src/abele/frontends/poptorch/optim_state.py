@@ -120,7 +120,7 @@ class Link:
                 found = {kind: own.get(key) for kind, key in _TORCH_KEYS[spec.rule].items() if kind in kinds}
                 state[name] = {kind: torch.as_tensor(value) for kind, value in found.items() if value is not None}
         try:
-            self._engine.write_optimizer_state(state)
+            self._engine.write_optimizer_state(state, complete=True)
         except AbeleError as error:
             raise Error(f"Cannot load the optimizer's state. {error}") from None
         self._loaded = False
