@@ -33,7 +33,7 @@ def session_of(model, anchors, loss=None, optimizer=None, **keywords):
     flow = popart.DataFlow(1, {name: popart.AnchorReturnType("All") for name in anchors})
     device = popart.DeviceManager().createCpuDevice()
     if loss:
-        session = popart.TrainingSession(source, flow, loss, optimizer or popart.ConstSGD(0.0), device, **keywords)
+        session = popart.TrainingSession(source, flow, loss, optimizer or popart.ConstSGD(0.1), device, **keywords)
     else:
         session = popart.InferenceSession(source, flow, device, **keywords)
     session.prepareDevice()

@@ -23,7 +23,7 @@ MAX_DEPTH = 24
 MAX_NODES = 1_000_000
 
 #: The inputs that decide a shape, of the ops that run through ONNX's own definition.
-_STATIC_IN_BODY = {"CenterCropPad": [1], "AffineGrid": [1], "Unpack": [1]} | {
+STATIC_IN_BODY = {"CenterCropPad": [1], "AffineGrid": [1], "Unpack": [1]} | {
     f"{name}Window": [0] for name in ("Blackman", "Hamming", "Hann")
 }
 
@@ -288,7 +288,7 @@ def _mark_roles(graph: Graph) -> None:
     """Trace back to their sources the values that decide a shape and the variables that are rewritten."""
     varying = _depends_on_data(graph)
     for node in reversed(graph.nodes):
-        static, updated = _STATIC_IN_BODY.get(node.op, []) if node.domain == ONNX else [], []
+        static, updated = STATIC_IN_BODY.get(node.op, []) if node.domain == ONNX else [], []
         if node.rule:
             static = node.rule.positions(node.rule.static + node.rule.fixed)
             if node.rule.effect or len(node.outputs) > 1:

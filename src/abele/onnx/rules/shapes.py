@@ -9,7 +9,7 @@ from onnx import TensorProto
 from torch import Tensor
 
 from abele.errors import AbeleError
-from abele.onnx.checks import axes_of, axis_of, listed, one_of, scalar, spaced
+from abele.onnx.checks import axes_of, listed, one_of, scalar, spaced
 from abele.onnx.evaluate import Call
 from abele.onnx.files import checked_shape, torch_dtype
 from abele.onnx.registry import Verbatim, graphcore, lowers
@@ -109,12 +109,21 @@ def reshape(x: Tensor, shape: list[int], *, allowzero: int = 0) -> Tensor:
         raise AbeleError(f"Dimension, {min(shape)}, of new shape for Reshape cannot be smaller than -1.")
     if not allowzero:
         shape = [x.shape[axis] if size == 0 and axis < x.dim() else size for axis, size in enumerate(shape)]
+    count, attempt = abs(math.prod(shape)), f"Trying to reshape from {spaced(x.shape)} to {spaced(shape)}."
+    if -1 in shape and (not count or x.numel() % count):
+        raise AbeleError(f"Incompatible inferred dimension, not whole number. {attempt}")
+    if -1 not in shape and count != x.numel():
+        raise AbeleError(
+            f"{attempt} The number of elements of the input is {x.numel()}, while the number of elements of the "
+            f"output is {count}. The number of elements cannot change for a ReshapeOp"
+        )
     return x.reshape(shape)
 
 
 @lowers("Flatten")
 def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
-    axis = axis if axis == x.dim() else axis_of(axis, x.dim())
+    if abs(axis) > x.dim():
+        raise AbeleError(f"invalid axis {axis} in flattenOpFactory: the input has rank {x.dim()}.")
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
@@ -171,10 +180,18 @@ def concat(*tensors: Tensor, axis: int) -> Tensor:
     types = {tensor.dtype for tensor in tensors}
     if len(types) > 1 and types != {torch.int32, torch.int64}:
         raise AbeleError("All input tensor types to a concat operation must be equal.")
-    axis = axis_of(axis, tensors[0].dim())
+    rank = tensors[0].dim()
+    if not -rank <= axis < rank:
+        raise AbeleError(f"Attribute 'axis' of ConcatOp, {axis}, is outside of acceptable range [{-rank}, {rank - 1}]")
+    axis %= rank
     first, *others = ([size for i, size in enumerate(tensor.shape) if i != axis] for tensor in tensors)
     for index, other in enumerate(others, 1):
         if other != first and tensors[index].numel() and tensors[0].numel():
+            if tensors[index].dim() != rank:
+                raise AbeleError(
+                    f"Input {index} of {len(tensors)} to concat does not have matching output rank. "
+                    f"It has rank {tensors[index].dim()}, and the first has rank {rank}."
+                )
             raise AbeleError(
                 f"Input {index} to concat does not have matching shape. It is {list(tensors[index].shape)}, "
                 f"but the first is {list(tensors[0].shape)} and the axis {axis}."
@@ -184,7 +201,9 @@ def concat(*tensors: Tensor, axis: int) -> Tensor:
 
 @lowers("Split", static=["split"])
 def split_(x: Tensor, split: list[int] | None = None, *, call: Call, axis: int = 0, num_outputs: int = 0) -> tuple:
-    size, parts = x.shape[axis_of(axis, x.dim())], num_outputs or call.outputs
+    if not -x.dim() <= axis < x.dim():
+        raise AbeleError(f"Axis {axis} is out of range for tensor with {x.dim()} dims")
+    size, parts = x.shape[axis], num_outputs or call.outputs
     if parts != call.outputs or (split and len(split) != parts):
         raise AbeleError("Number of outputs does not match number of requested splits")
     if not split:
