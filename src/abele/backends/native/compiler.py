@@ -29,9 +29,8 @@ def compile_for_cpu(
         # Fusing again folds the copies that tiling adds into the kernels that make their sources.
         steps = fuse(tile_products(fuse(steps, machine), machine), machine)
         bar.update(10)
-        source = Source(machine)
-        emitted = {step: source.add(step) for step in steps if isinstance(step, Kernel)}
+        source = Source(machine, [step for step in steps if isinstance(step, Kernel)])
         bar.update(10)
         library = cache.library(source.prelude() + source.functions(), cache_dir)
     stages = {"schedule": listing(steps), "C++": source.functions()}
-    return Executable(steps, emitted, library, run_steps, routine.specs, stages)
+    return Executable(steps, source.emitted, library, run_steps, routine.specs, stages)

@@ -5,6 +5,7 @@
 #include <stdint.h>
 
 #include <atomic>
+#include <memory>
 #ifdef __linux__
 #include <linux/futex.h>
 #include <sys/syscall.h>
@@ -13,13 +14,14 @@
 
 typedef void (*Kernel)(char* const* buffers, int64_t begin, int64_t end);
 
+// Each thread's share of the tasks is cut into `parts`; with 0, the first thread does them all.
 // A step with no kernel is a check: the run stops there if the int32 that its argument points at is not zero.
-struct Step { Kernel kernel; int64_t tasks, parallel, wait_first, first_argument, arguments; };
+struct Step { Kernel kernel; int64_t tasks, parts, wait_first, first_argument, arguments; };
 
 // In run i an argument points at `bases[block] + i * strides[block] + offset`.
 struct Argument { int64_t block, offset; };
 
-enum { MOST_ARGUMENTS = 256, SPINS = 8000 };
+enum { MOST_ARGUMENTS = 256, SPINS = 8000, MOST_HELPED = 4 };
 
 // Steps take microseconds, so a waiting thread spins. It soon sleeps, in case the others are waiting for its core.
 struct alignas(64) Barrier {
@@ -63,6 +65,8 @@ extern "C" int64_t run_steps(const Step* steps, int64_t count, const Argument* a
                              const int64_t* strides, int64_t first, int64_t last, int64_t threads, double* seconds) {
   Barrier barrier;
   int64_t failed = -1;
+  const int64_t row = count + 8;  // A cache line lies between the threads' counters.
+  std::unique_ptr<std::atomic<int64_t>[]> claimed(threads > 1 ? new std::atomic<int64_t>[threads * row]() : nullptr);
   auto work = [&](int64_t thread, int64_t team) {
     [[maybe_unused]] FlushDenormals flushing;
     uint32_t goal = 0;
@@ -72,7 +76,7 @@ extern "C" int64_t run_steps(const Step* steps, int64_t count, const Argument* a
         const Step& step = steps[s];
         if (team > 1 && (step.wait_first || (s == 0 && run > first))) barrier.wait(goal += team);
         double start = seconds ? omp_get_wtime() : 0;
-        if (thread == 0 || step.parallel || !step.kernel) {
+        if (thread == 0 || step.parts || !step.kernel) {
           for (int64_t a = 0; a < step.arguments; ++a) {
             const Argument& argument = arguments[step.first_argument + a];
             buffers[a] = bases[argument.block] + run * strides[argument.block] + argument.offset;
@@ -81,8 +85,20 @@ extern "C" int64_t run_steps(const Step* steps, int64_t count, const Argument* a
             if (thread == 0) failed = s;
             return;
           }
-          int64_t shares = step.parallel ? team : 1;
-          if (step.kernel) step.kernel(buffers, step.tasks * thread / shares, step.tasks * (thread + 1) / shares);
+          auto do_part = [&](int64_t part, int64_t parts) {
+            step.kernel(buffers, step.tasks * part / parts, step.tasks * (part + 1) / parts);
+          };
+          if (step.parts > 1 && team > 1) {
+            // Each thread starts on its own parts, then helps the others, whose cores may be slower.
+            const int64_t base = (run - first) * step.parts;
+            for (int64_t other = 0; other < team && other < MOST_HELPED; ++other) {
+              const int64_t owner = (thread + other) % team;
+              auto& counter = claimed[owner * row + s];
+              for (int64_t next = counter; next < base + step.parts;)
+                if (counter.compare_exchange_weak(next, next + 1))
+                  do_part(owner * step.parts + next - base, team * step.parts), ++next;
+            }
+          } else if (step.kernel) do_part(thread, step.parts ? team : 1);
         }
         if (seconds && team > 1) barrier.wait(goal += team);
         if (seconds && thread == 0) seconds[s] += omp_get_wtime() - start;

@@ -78,7 +78,7 @@ class Executable:
         return parts
 
     def _table(self, steps: Sequence[Step], emitted: Mapping[Any, Emitted], arena: memory.Arena) -> _Table:
-        shared = [isinstance(step, Guard) or emitted[step].parallel for step in steps]
+        shared = [isinstance(step, Guard) or emitted[step].parts > 0 for step in steps]
         rows: list[int] = []
         arguments: list[tuple[int, int]] = []
         for step, wait in zip(steps, memory.waits(steps, shared, arena.offsets), strict=True):
@@ -87,11 +87,11 @@ class Executable:
                 rows += [0, 0, 0, wait, len(arguments), 1]
                 arguments.append((block, offset + step.offset * step.flags.dtype.itemsize))
             else:
-                symbol, buffers, tasks, parallel = emitted[step]
+                symbol, buffers, tasks, parts = emitted[step]
                 address = ctypes.cast(self._library[symbol], ctypes.c_void_p).value or 0
-                rows += [address, tasks, parallel, wait, len(arguments), len(buffers)]
+                rows += [address, tasks, parts, wait, len(arguments), len(buffers)]
                 arguments += [self.places[buffer] for buffer in buffers]
-        parallel = any(isinstance(step, Kernel) and emitted[step].parallel for step in steps)
+        parallel = any(isinstance(step, Kernel) and emitted[step].parts > 0 for step in steps)
         return _Table(steps, _numbers(rows), _numbers([*itertools.chain(*arguments)]), parallel)
 
     def bind(self, state: Mapping[str, torch.Tensor]) -> "Bound":

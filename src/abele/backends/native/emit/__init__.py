@@ -1,5 +1,6 @@
 """Turns kernels into C++. Only numbers reach the source: none of the user's names or text does."""
 
+from collections.abc import Sequence
 from importlib import resources
 from typing import NamedTuple
 
@@ -13,34 +14,42 @@ from abele.backends.native.target import Target
 
 #: Below this many cycles, sharing a kernel among threads costs more than it saves.
 _WORTH_SHARING = 12_000
+#: A program shorter than this stays on one core, with its data in that core's cache.
+_WORTH_THREADS = 150_000
+#: Threads balance their work in parts of about this many cycles, and at most this many parts each.
+_PART, _MOST_PARTS = 60_000, 16
 
 
 class Emitted(NamedTuple):
     symbol: str
     buffers: list[Buffer]
     tasks: int
-    parallel: bool
+    #: Into how many parts each thread cuts its share of the tasks, or 0 if one thread does them all.
+    parts: int
 
 
 class Source:
     """The functions of one program. Equal kernels share one."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, kernels: Sequence[Kernel]) -> None:
         self._target = target
         self._kernels: dict[str, str] = {}
         self._tiles: dict[str, str] = {}
+        joined = {k: k if isinstance(k.core, Contraction) else join_loops(split_loops(k)) for k in kernels}
+        cycles = {kernel: costs.cycles(loops, target) for kernel, loops in joined.items()}
+        threads = sum(cycles[kernel] for kernel in kernels if not kernel.frozen) > _WORTH_THREADS
+        self.emitted = {kernel: self._add(joined[kernel], cycles[kernel], threads) for kernel in kernels}
 
-    def add(self, kernel: Kernel) -> Emitted:
+    def _add(self, kernel: Kernel, cycles: float, threads: bool) -> Emitted:
         function = Function(self._target.width)
-        product = isinstance(kernel.core, Contraction)
-        kernel = kernel if product else join_loops(split_loops(kernel))
-        parallel = not kernel.ordered and costs.cycles(kernel, self._target) > _WORTH_SHARING
-        if product:
+        parallel = threads and not kernel.ordered and cycles > _WORTH_SHARING
+        if isinstance(kernel.core, Contraction):
             tasks = write_product(function, kernel, parallel, self._declare)
         else:
             tasks = write_loops(function, kernel, parallel)
         symbol = self._kernels.setdefault(function.body(), f"kernel{len(self._kernels)}")
-        return Emitted(symbol, list(function.buffers), tasks, parallel and tasks > 1)
+        parts = int(min(cycles / _PART + 1, _MOST_PARTS)) if parallel and tasks > 1 else 0
+        return Emitted(symbol, list(function.buffers), tasks, parts)
 
     def _declare(self, definition: str) -> str:
         return self._tiles.setdefault(definition, f"sum_tile{len(self._tiles)}")

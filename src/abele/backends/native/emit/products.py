@@ -83,8 +83,8 @@ def write_product(function: Function, kernel: Kernel, parallel: bool, declare: D
         block_panels = _pieces(panel.size, block_panels // 2)
     column_block, pitch = Var(-(-panel.size // block_panels)), block_panels * panel_width
     steps = _pieces(depth[0].size, _CHUNK // (panel_width * length // depth[0].size))
-    # Threads divide the larger operand between them.
-    by_columns = lane.size * length > min(height * length, a.numel)
+    # Threads divide whichever is largest between them, the result by its rows, so that each core keeps its part cached.
+    by_columns = length > height and lane.size * length > min(height * length, a.numel)
     tasks = [*batch, *((column_block, row_block) if by_columns else (row_block, column_block))]
     prefetch = b.frozen and depth[-1].vectors == panel_width
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from abele.backends.native.index import Index
+from abele.backends.native.lowering import winograd
 from abele.backends.native.lowering.products import contract
 from abele.backends.native.lowering.reductions import reduce
 from abele.backends.native.lowering.registry import aten, lowers, require
@@ -86,6 +87,8 @@ def _correlate(patches: Tensor, filters: Tensor) -> Tensor:
 
 
 def _forward(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int, counts: Sequence[int]) -> Tensor:
+    if groups == 1 and all(w.stride == w.dilation == 1 for w in windows) and winograd.pays(x, weight, counts):
+        return winograd.convolve(x, weight, [window.padding for window in windows], counts)
     return _correlate(slide(padded(x, windows, counts), windows, counts), _grouped(weight, 0, groups))
 
 
