@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import settings
@@ -15,3 +17,10 @@ def seeded():
 def backend(request, monkeypatch):
     monkeypatch.setenv("ABELE_BACKEND", request.param)
     return request.param
+
+
+def pytest_configure(config):
+    """Tests run side by side, so each takes one core, and they keep their compiled code out of the user's cache."""
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.environ.setdefault("ABELE_CACHE_DIR", str(config.rootpath / ".native_cache"))
+    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
