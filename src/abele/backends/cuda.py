@@ -66,7 +66,7 @@ class _Segment:
         values = dict(zip(self.inputs, inputs, strict=True))
         for node in self.nodes:
             args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-            function = replay.kernel_for(node) if self.on_host else _ON_DEVICE.get(node.target, node.target)
+            function: Any = replay.kernel_for(node) if self.on_host else _ON_DEVICE.get(node.target, node.target)
             values[node] = function(*args, **kwargs)
         return [values[node] for node in self.outputs]
 
@@ -101,7 +101,7 @@ class Executable:
     def __init__(self, routine: Routine, streamed: Collection[str], device: torch.device) -> None:
         self.routine, self.streamed, self.device = routine, frozenset(streamed), device
         self.segments = _segments(routine)
-        self.stages: dict[str, str] = {}
+        self.stages: Mapping[str, str] = {}
         self.memory = 0
 
     def evaluate(self, slots: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:

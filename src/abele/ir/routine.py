@@ -44,7 +44,8 @@ def has_effect(node: fx.Node) -> bool:
     """Whether the node must run although nothing uses its result. A primitive inherits this from its routines."""
     if not isinstance(node.target, Primitive):
         return node.op == "call_function" and node.meta.get("spec") is None
-    inner = [arg for arg in (*node.args, *node.kwargs.values()) if isinstance(arg, Routine)]
+    arguments: list[Any] = [*node.args, *node.kwargs.values()]
+    inner = [arg for arg in arguments if isinstance(arg, Routine)]
     return node.target.effect or any(has_effect(n) for routine in inner for n in routine.graph.nodes)
 
 
