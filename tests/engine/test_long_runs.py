@@ -7,6 +7,8 @@ import signal
 import subprocess
 import sys
 import threading
+import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import popart_models
@@ -79,11 +81,10 @@ class Counter(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.weights = torch.nn.ParameterList(torch.zeros(4) for _ in range(8))
-        self.interrupt = False
+        self.user = lambda: None
 
     def forward(self, x):
-        if self.interrupt:
-            signal.raise_signal(signal.SIGINT)
+        self.user()
         return poptorch.identity_loss(sum(w * x for w in self.weights), "sum")
 
 
@@ -94,14 +95,28 @@ def counting_model(iterations, accumulation=1):
     return net, poptorch.trainingModel(net, options, sgd), torch.ones(iterations * accumulation, 4)
 
 
-def test_ctrl_c_during_a_compile_leaves_the_model_usable():
+def press():
+    signal.raise_signal(signal.SIGINT)
+
+
+def press_in_a_finalizer():
+    weakref.finalize(set(), press)
+
+
+def press_while_stuck():
+    press()
+    time.sleep(300)
+
+
+@pytest.mark.parametrize("user", [press, press_in_a_finalizer, press_while_stuck])
+def test_ctrl_c_during_a_compile_leaves_the_model_usable(user):
     net, model, x = counting_model(3)
     before = list(net.weights)
-    model._model.interrupt = True
+    model._model.user = user
     with pytest.raises(KeyboardInterrupt):
         model(x)
     assert all(now is then for now, then in zip(net.weights, before, strict=True)) and not model.isCompiled()
-    model._model.interrupt = False
+    model._model.user = lambda: None
     model(x)
     assert torch.cat(before).unique().tolist() == [-3]
 

@@ -13,6 +13,7 @@ from abele.torch_compat.fake import fake_tensors, reads_memory
 from abele.torch_compat.kernel_choice import generic_kernels
 from abele.torch_compat.modes import active_modes, no_modes
 from abele.trace.frame import Frame
+from abele.trace.interrupts import holding_interrupts
 from abele.trace.lines import user_line
 from abele.trace.random import GENERATOR_LOCK
 from abele.trace.recorder import Recorder
@@ -48,6 +49,7 @@ def _portable_ops() -> Iterator[None]:
             yield
 
 
+@holding_interrupts()
 def trace(
     function: Callable[[Tensors], Mapping[str, torch.Tensor]],
     reads: Mapping[str, TensorSpec],

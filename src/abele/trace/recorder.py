@@ -19,6 +19,7 @@ from abele.torch_compat.schemas import (
 )
 from abele.trace.expected import expected_answer
 from abele.trace.frame import Frame, spec_tree
+from abele.trace.interrupts import allow_interrupt
 from abele.trace.lines import user_line
 from abele.trace.memory import Layout
 from abele.trace.random import seeded
@@ -87,6 +88,7 @@ class Recorder(DispatchMode):
         kwargs = kwargs or {}
         if self._silent or op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs)
+        allow_interrupt()
         try:
             return self._dispatch(op, args, kwargs)
         except Untraceable as error:

@@ -1,0 +1,7 @@
+"""The parts of torch that it imports only when they are first used."""
+
+import importlib
+
+
+def load_what_tracing_needs() -> None:
+    importlib.import_module("torch._dynamo")
