@@ -280,3 +280,10 @@ def test_an_input_that_nothing_needs_may_be_absent_or_of_any_size():
     reference.loss(**feed)
     for unused in {}, {"label": np.zeros(7, np.int32)}:
         close(run(session, {"x": feed["x"]} | unused)[model.logits], reference.logits)
+
+
+def test_gradients_have_names_and_shapes_without_being_anchored():
+    session = Classifier().training()
+    assert session.getInfo("Gradient___w1").shape() == session.getInfo("w1").shape() == [5, 6]
+    assert "Gradient___Tanh:0" in session.getTensorIds()
+    assert "Gradient___label" not in session.getTensorIds()

@@ -93,6 +93,10 @@ class Program:
         # As on an IPU, a session that is not seeded differs from the last. But processes must round weights alike.
         self.seed = 0 if options.enableDistributedReplicatedGraphs else secrets.randbits(32)
         self.engine = self.make_engine(bool(optimizer))
+        with_gradient = self._differentiable.intersection(self.specs) if optimizer else ()
+        self.specs |= {
+            names.GRADIENT + x: self.specs[x] for x in with_gradient if self.specs[x].dtype.is_floating_point
+        }
         self.specs |= self.engine.outputs
         checks.check_serialized_products(self.nodes, self.specs)
         if loss and self.specs[loss].dtype.is_floating_point:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 from abele.frontends.popart import names
@@ -95,8 +96,8 @@ class VariableSettings:
         match given or [CommGroup()]:
             case [CommGroup() as group]:
                 self._type, self._stride, self._size = group.type, 0, group.replicaGroupSize
-            case [int(step), int(size)]:
-                self._stride, self._size = min(step, 1) if size == 1 else step, size
+            case [Integral() as step, Integral() as size]:
+                self._stride, self._size = min(int(step), 1) if size == 1 else int(step), int(size)
             case _:
                 raise TypeError("VariableSettings takes a CommGroup or a stride and a group size, then a mode.")
         self.verify()
