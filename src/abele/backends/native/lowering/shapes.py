@@ -53,7 +53,13 @@ def _arange(out: TensorSpec, *bounds: Any, **_: Any) -> Tensor:
 
 
 @lowers(aten.clone.default, aten.alias.default, aten.detach.default, aten._to_copy.default, aten.lift_fresh.default)
-@lowers(aten.lift_fresh_copy.default, aten.to.dtype, prims.convert_element_type.default)
+@lowers(
+    aten.lift_fresh_copy.default,
+    aten.to.dtype,
+    aten.to.device,
+    aten.to.dtype_layout,
+    prims.convert_element_type.default,
+)
 def _same(out: TensorSpec, x: Tensor, *_: Any, **__: Any) -> Tensor:
     return x
 
