@@ -16,6 +16,7 @@ from torch.testing import assert_close
 
 import popdist
 import popdist.poptorch
+import poptorch
 from abele.launch.flags import parse
 from abele.launch.keeper import share_of
 
@@ -195,6 +196,21 @@ def test_alone_a_program_is_the_only_instance():
     assert (options.replication_factor, options.Distributed.numProcesses) == (1, 1)
     with pytest.raises(RuntimeError, match="Cannot call `replicationFactor`"):
         options.replicationFactor(2)
+
+
+def test_a_loaded_model_takes_the_place_of_the_instance_that_loads_it(tmp_path, monkeypatch):
+    def loaded_place():
+        own = poptorch.load(tmp_path / "run").options.Distributed
+        return own.processId, own.numProcesses
+
+    monkeypatch.setenv("ABELE_BACKEND", "replay")
+    with monkeypatch.context() as patch:
+        patch.setenv("WORLD_SIZE", "2")
+        model = poptorch.trainingModel(distributed_program.Net(), popdist.poptorch.Options())
+        model.compileAndExport(tmp_path / "run", torch.ones(2, 4))
+        patch.setenv("RANK", "1")
+        assert loaded_place() == (1, 2)
+    assert loaded_place() == (0, 1)
 
 
 def test_a_real_horovod_wins_even_from_the_end_of_the_path(tmp_path):

@@ -16,7 +16,7 @@ from abele.frontends.poptorch.errors import Error, from_engine
 from abele.frontends.poptorch.log import logger
 from abele.frontends.poptorch.options import Options
 from abele.frontends.poptorch.settings import require
-from abele.runtime import saved
+from abele.runtime import distributed, saved
 
 if TYPE_CHECKING:
     from abele.frontends.poptorch.executor import PoplarExecutor
@@ -67,6 +67,7 @@ def load(filename: str | os.PathLike[str], edit_opts_fn: Callable[[Options], Non
     options.deleteIfExists("ipu_version")
     if options.connection_type == ConnectionType.Never:
         options.connectionType(ConnectionType.Always)
+    _take_this_place(options, executor._training)
     if edit_opts_fn:
         edit_opts_fn(options)
     options._freeze()
@@ -76,6 +77,15 @@ def load(filename: str | os.PathLike[str], edit_opts_fn: Callable[[Options], Non
     if not file.metadata["keep_rng"]:
         executor.rng_state = [executor._compiled().engine.config.seed]
     return executor
+
+
+def _take_this_place(options: Options, training: bool) -> None:
+    """One instance saves and all load. Each must keep its own index, which chooses its share of the data."""
+    then, (index, now) = options.Distributed.numProcesses, distributed.place()
+    if then > 1 and (training or now > 1):
+        if now != then:
+            logger.warning("The model was saved by one of %d instances, and goes on with %d.", then, now)
+        options.Distributed.set(distributed_process_id=index, num_distributed_processes=now)
 
 
 def load_into(executor: "PoplarExecutor", filename: str | os.PathLike[str]) -> None:
