@@ -44,7 +44,6 @@ def layer():
         ([node("Concat", ["x"], ["y"], "join", axis="last")], {}, "join"),
         ([node("MatMul", ["x", "x"], ["y"], "product")], {}, "product.*contracting dimensions"),
         ([node("Add", ["x", "i"], ["y"], "mixed")], {"i": np.int32(1)}, "mixed.*FLOAT and INT32"),
-        ([node("Sqrt", ["i"], ["y"], "root")], {"i": np.int32(2)}, "root.*INT32"),
         ([node("Reshape", ["x", "s"], ["y"], "fold")], {"s": [4, 4]}, "fold"),
         ([node("Reshape", ["x", "s"], ["y"], "fold")], {"s": [3.0, 2.0]}, "fold"),
         ([node("Gather", ["x", "i"], ["y"], "pick")], {"i": 7}, "pick"),

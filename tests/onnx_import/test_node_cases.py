@@ -8,7 +8,7 @@ import onnx
 import pytest
 from onnx import TensorProto, numpy_helper
 from onnx.backend.test.loader import load_model_tests
-from onnx_models import infer
+from onnx_models import infer, onnxruntime_results
 
 from abele.onnx import Network
 
@@ -89,3 +89,9 @@ def test_rounding_is_all_that_is_wrong(case):
 
 def test_nine_in_ten_are_expected_to_pass():
     assert sum(not reason_for(case) for case in CASES) >= 0.9 * len(CASES) > 1000
+
+
+def test_onnxruntime_pools_the_overhang_as_we_do():
+    (case,) = (case for case in CASES if "overhang" in reason_for(case))
+    inputs = {"x": case.data_sets[0][0][0]}
+    np.testing.assert_allclose(infer(case.model, inputs), onnxruntime_results(case.model, inputs), atol=1e-6)

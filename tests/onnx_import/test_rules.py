@@ -149,6 +149,11 @@ def test_the_opset_decides_the_meaning():
     assert infer(*single("Round", x, opset=13))[0].tolist() == [0, 2, 0]
     assert infer(*single("ArgMax", x, opset=11))[0].dtype == np.int32
     assert infer(*single("ArgMax", x, opset=13))[0].dtype == np.int64
+    np.testing.assert_array_equal(
+        infer(*single("Sqrt", np.uint32([9, 8]), opset=11))[0], np.uint32([3, 2]), strict=True
+    )
+    with pytest.raises(popart.popart_exception, match="takes floats, but its input is INT32"):
+        infer(*single("Sqrt", np.int32([9]), opset=13))
     with pytest.raises(popart.popart_exception, match="broadcast from opset 8"):
         infer(*single("Mean", x, x[:1], opset=7))
 
@@ -175,3 +180,20 @@ def test_popart_does_not_train_through_running_statistics():
     loss = builder.aiGraphcore.identityloss(["y"])
     with pytest.raises(popart.popart_exception, match="inference mode"):
         session_of(builder.getModelProto(), [loss], loss)
+
+
+@pytest.mark.parametrize(
+    ("op", "opset", "constants"),
+    [
+        ("Clip", 11, [np.float32(-0.5), np.float32(0.5)]),
+        ("BatchNormalization", 15, [np.ones(4, np.float32)] * 4),
+        ("SoftmaxCrossEntropyLoss", 13, [np.zeros((2, 5, 5), np.int64), np.arange(1, 5, dtype=np.float32)]),
+    ],
+)
+def test_weight_decay_spares_what_has_no_gradient(op, opset, constants):
+    builder = popart.Builder(single(op, X, *constants, opset=opset)[0].SerializeToString())
+    scaled = builder.aiOnnx.mul(["y", builder.addInitializedInputTensor(np.ones(1, np.float32))])
+    loss, last = builder.aiGraphcore.identityloss([scaled]), f"c{len(constants) - 1}"
+    session = session_of(builder.getModelProto(), [last, "Gradient___x"], loss, popart.ConstSGD(0.5, 0.5))
+    step(session, {"x": X})
+    np.testing.assert_array_equal(step(session, {"x": X})[last], constants[-1])

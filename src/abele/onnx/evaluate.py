@@ -224,16 +224,18 @@ class Call:
         results = rule.run(*(unsigned.widen(self.node, arguments) if widen else arguments), **keywords)
         results = list(results) if isinstance(results, tuple) else [results]
         if results and arguments:
-            _check_not_promoted(self.node, arguments[0], results[0])
+            results[0] = self._unpromoted(arguments[0], results[0])
         return unsigned.narrow(self.node, arguments, results) if widen else results
 
-
-def _check_not_promoted(node: Node, x: Value, y: Value) -> None:
-    """torch makes floats of the integers that an op such as Sqrt is given, where ONNX does not define the op."""
-    if all(isinstance(value, torch.Tensor) for value in (x, y)) and y.is_floating_point() > x.is_floating_point():
-        schema = find_schema(node.domain, node.op, node.opset)
-        if schema and schema.inputs[0].type_str == schema.outputs[0].type_str and not node.subgraphs:
-            raise AbeleError(f"The op takes floats, but its input is {type_name(x)}. Cast it first.")
+    def _unpromoted(self, x: Value, y: Value) -> Value:
+        """torch makes floats of the integers given to an op such as Sqrt. PopART kept their type; ONNX forbids them."""
+        if all(isinstance(value, torch.Tensor) for value in (x, y)) and y.is_floating_point() > x.is_floating_point():
+            schema = find_schema(self.node.domain, self.node.op, self.node.opset)
+            if schema and schema.inputs[0].type_str == schema.outputs[0].type_str and not self.node.subgraphs:
+                if not self.legacy:
+                    raise AbeleError(f"The op takes floats, but its input is {type_name(x)}. Cast it first.")
+                return y.to(x.dtype)
+        return y
 
 
 def describe(value: Value) -> str:

@@ -133,7 +133,13 @@ def attention(
     if mask is not None:
         mask = torch.atleast_2d(mask if mask.dtype == torch.bool else mask.to(query.dtype))
     y = F.scaled_dot_product_attention(
-        query, key, value, mask, is_causal=bool(is_causal), scale=scale, enable_gqa=query.shape[1] != key.shape[1]
+        query,
+        key,
+        value.to(query.dtype),
+        mask,
+        is_causal=bool(is_causal),
+        scale=scale,
+        enable_gqa=query.shape[1] != key.shape[1],
     )
     return y.transpose(1, 2).flatten(2) if packed else y
 

@@ -120,14 +120,16 @@ class _FlooredLog(torch.autograd.Function):
         return gradient / context.saved_tensors[0].clamp_min(context.floor), None
 
 
-@lowers("NegativeLogLikelihoodLoss")
+@lowers("NegativeLogLikelihoodLoss", fixed=["weight"])
 def negative_log_likelihood(
     x: Tensor, target: Tensor, weight: Tensor | None = None, *, ignore_index: int = -(2**63), reduction: str = "mean"
 ) -> Tensor:
+    """As in torch, the weights of the classes are not trained."""
+    weight = None if weight is None else weight.detach()
     return F.nll_loss(x, target.long(), weight, ignore_index=ignore_index, reduction=reduction)
 
 
-@lowers("SoftmaxCrossEntropyLoss")
+@lowers("SoftmaxCrossEntropyLoss", fixed=["weight"])
 def cross_entropy(
     x: Tensor, target: Tensor, weight: Tensor | None = None, *, ignore_index: int = -(2**63), reduction: str = "mean"
 ) -> tuple[Tensor, Tensor]:
