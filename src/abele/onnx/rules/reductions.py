@@ -77,7 +77,7 @@ _reduction("ReduceMin", lambda x, axes: _extreme(x, axes, largest=False))
 @graphcore("ReduceMedian")
 def reduce_median(x: Tensor, *, axes: list[int] | None = None, keepdims: int = 1) -> tuple[Tensor, Tensor]:
     """The lower median, and its position among the reduced elements."""
-    axes = _reduced_axes(x, axes)
+    axes = [] if axes == [] else _reduced_axes(x, axes)
     values, indices = _to_last(x, axes).median(-1)
     return values.reshape(_shape_after(x, axes, keepdims)), indices.reshape(_shape_after(x, axes, keepdims)).int()
 

@@ -23,11 +23,10 @@ _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 
-def _sources(mode: str, size: int, new_size: int, scale: np.floating, roi: Sequence[float], legacy: bool) -> np.ndarray:
+def _sources(mode: str, size: int, new_size: int, scale: np.floating, roi: Sequence[float]) -> np.ndarray:
     """Where in the input each element of the output lies, computed in the type of `scale`."""
     at, exact = np.arange(new_size, dtype=scale.dtype), scale * size
-    # PopART puts the last corner at the size before it is rounded down.
-    last = (exact if legacy else new_size) - 1
+    last = new_size - 1
     centred = (at + 0.5) / scale - 0.5
     modes = {
         "half_pixel": lambda: centred,
@@ -100,8 +99,8 @@ def resize(
         size, trailing = x.shape[axis], [1] * (x.dim() - axis - 1)
         checked_shape([*x.shape[:axis], new_size, *x.shape[axis + 1 :]])
         # Rounding decides which neighbour is nearest, so that is worked out in float32, as in PopART and ONNX Runtime.
-        factor = np.float32(scale) if nearest or call.legacy else np.float64(scale)
-        sources = _sources(placement, size, new_size, factor, roi[index :: len(axes)], call.legacy)
+        factor = np.float32(scale) if nearest else np.float64(scale)
+        sources = _sources(placement, size, new_size, factor, roi[index :: len(axes)])
         if new_size == size and np.array_equal(sources, np.arange(size)):
             continue
         if crop:
