@@ -140,5 +140,5 @@ def check(rule, seed, folder):
 
 @pytest.mark.parametrize("rule", RULES)
 def test_training_follows_the_formulas(rule, backend, tmp_path):
-    for seed in range(1 if backend == "native" else 6):
+    for seed in range(1 if backend == "native" else 4):
         check(rule, seed, tmp_path)

@@ -1,6 +1,7 @@
 """The loop of a call: output modes, gradients, buffers, replicas, failures and the choice of backend."""
 
 import dataclasses
+import re
 import signal
 import threading
 import warnings
@@ -17,7 +18,7 @@ import abele
 from abele.errors import AbeleError, CompileError
 from abele.ir import CHANGED, Grouping, Model, OutputMode, Result, StepConfig, TensorSpec, Watch
 from abele.optim import Group, OptimizerSpec
-from abele.runtime import Engine, collectives
+from abele.runtime import Engine, collectives, saved
 
 only_native = pytest.mark.parametrize("backend", ["native"], indirect=True)
 VECTOR = {"x": TensorSpec((2,), torch.float32)}
@@ -352,6 +353,28 @@ def test_auto_warns_once_and_replays_if_compiling_fails(error, native_after_ten,
     monkeypatch.setenv("ABELE_BACKEND", "native")
     with pytest.raises(error):
         Engine(mlp(), StepConfig(10)).run(batches(10))
+
+
+@only_native
+def test_a_resumed_run_goes_native_at_the_same_step(native_after_ten, tmp_path):
+    engine = Engine(mlp(), StepConfig(4), optimizer("adam"))
+    engine.run(batches(4))
+    saved.save(tmp_path / "run", engine, "test")
+    resumed = saved.load(tmp_path / "run", "test").engine()
+    for used in ("replay", "native"):
+        assert_close(resumed.run(batches(4)), engine.run(batches(4)), rtol=0, atol=0)
+        assert resumed.report().backend == engine.report().backend == used
+
+
+def test_auto_goes_native_sooner_if_the_update_is_slow_to_replay(monkeypatch):
+    def switch(dtype, **settings):
+        model = Model(lambda state, _: Result({}, state["w"].sum()), {"w": torch.zeros(100_000, dtype=dtype)}, {})
+        engine = Engine(model, StepConfig(), dataclasses.replace(sgd("w"), **settings))
+        engine.compile()
+        return int(re.search(r"after (\d+)", engine.report().reason)[1])
+
+    monkeypatch.setenv("ABELE_BACKEND", "auto")
+    assert switch(torch.float32) > switch(torch.float16) > switch(torch.float16, stochastic_rounding=True)
 
 
 def test_stages_and_report():

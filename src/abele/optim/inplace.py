@@ -11,6 +11,9 @@ from abele.torch_compat.optimizers import add_all, fused_adam, scale_all, sums
 # State that gets no gradient decays into the denormal numbers, on which a CPU is many times slower, and stays there.
 # So every few updates, what is about to get there becomes zero.
 _FLUSH_PERIOD, _FLUSH_BELOW = 32, 1e-35
+#: Seconds that native code saves on each element of a weight: over a fused kernel, over the formulas run op by op,
+#: and on stochastic rounding besides.
+_OVER_FUSED, _OVER_FORMULAS, _ON_ROUNDING = 1e-9, 8e-9, 2.5e-8
 
 
 class InPlaceUpdate:
@@ -70,6 +73,14 @@ class InPlaceUpdate:
                 fused_adam(weights, own, state[0], state[1], step, values, spec.decay == "decoupled")
             else:
                 _sgd(cohort, values, weights, own, state[0] if state else [])
+
+
+def native_saving(plan: Plan, slots: Tensors) -> float:
+    """About how many seconds native code saves on one update."""
+    each = _OVER_FUSED if InPlaceUpdate(plan, slots).fused else _OVER_FORMULAS
+    weights = [slots[STATE + name] for cohort in plan.cohorts for name in cohort.weights]
+    rounded = [weight for weight in weights if plan.spec.stochastic_rounding and weight.dtype == torch.float16]
+    return each * sum(map(Tensor.numel, weights)) + _ON_ROUNDING * sum(map(Tensor.numel, rounded))
 
 
 def _sgd(

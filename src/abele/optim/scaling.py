@@ -17,6 +17,7 @@ HISTOGRAM = "abele/histogram"
 _HALF = torch.finfo(torch.float16)
 #: Automatic scaling stays within this factor of 1, far from the ends of float32.
 _WIDEST = 2.0**64
+_EXPONENT_BITS = 0x7F800000
 
 
 def loss_scale(slots: Mapping[str, Tensor], limit: float | None) -> Tensor:
@@ -51,7 +52,8 @@ def next_scale(
 
 def round_stochastically(x: Tensor, noise: Tensor) -> Tensor:
     """One of the two float16 neighbours of each element, so chosen that the expected result is `x`."""
-    spacing = torch.exp2(torch.log2(x.abs().clamp(_HALF.smallest_normal, _HALF.max)).floor() - 10)
+    size = x.float().abs().clamp(_HALF.smallest_normal, _HALF.max)
+    spacing = (size.view(torch.int32) & _EXPONENT_BITS).view(torch.float32) * _HALF.eps
     steps = x / spacing
     below = steps.floor()
     return (torch.where(noise < steps - below, below + 1, below) * spacing).half()

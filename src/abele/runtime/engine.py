@@ -17,6 +17,7 @@ from abele.errors import AbeleError
 from abele.ir import Model, Routine, StepConfig, Tensors, TensorSpec
 from abele.ir.step import ACCUM, GRADIENT, STATE
 from abele.optim import OptimizerSpec
+from abele.optim.inplace import native_saving
 from abele.optim.plan import Plan
 from abele.passes.collectives import check_grouping
 from abele.passes.compose import chain
@@ -248,6 +249,10 @@ class Engine:
         from abele.backends.native import estimate
 
         cost, saving = estimate(self.step.routine)
+        if self.state.plan:
+            saving += native_saving(self.state.plan, self.state.shared) / (
+                self.config.accumulation * self.config.replicas
+            )
         if saving <= 0:
             return float("inf"), "native code would be no faster"
         return cost / saving, f"compiling pays only after {cost / saving:.0f} micro-batches"
