@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from abele.backends.native.index import Index, Var
 from abele.backends.native.kernel import Contraction, Kernel, volume
@@ -52,8 +52,8 @@ def access_cycles(address: Index, lane: Var, width: int) -> float:
     return {0: 0.25, 1: 1.0, None: 3.0 * width}.get(stride, 1.5 * width)
 
 
-def arithmetic_cycles(values: Iterable[Scalar | Index]) -> float:
-    return sum(_CYCLES.get(value.op, _SIMPLE) for value in walk(values) if isinstance(value, Scalar) and value.vars)
+def arithmetic_cycles(values: Iterable[Any]) -> float:
+    return sum(_CYCLES.get(value.op, _SIMPLE) for value in values if isinstance(value, Scalar) and value.vars)
 
 
 def vectors(variables: Iterable[Var], lane: Var, width: int) -> int:
@@ -62,9 +62,9 @@ def vectors(variables: Iterable[Var], lane: Var, width: int) -> int:
 
 def store_cycles(kernel: Kernel, lane: Var, width: int) -> float:
     """For computing and storing the kernel's values, but not its core, with vectors along `lane`."""
-    each = arithmetic_cycles(kernel.stored) + sum(access_cycles(store.address, lane, width) for store in kernel.stores)
+    each = arithmetic_cycles(kernel.values) + sum(access_cycles(store.address, lane, width) for store in kernel.stores)
     tiles = not kernel.core and not kernel.ordered
-    for load in loads(kernel.stored):
+    for load in kernel.loads:
         tiled = tiles and transposing(load.args[1], lane, kernel.vars, width)
         each += _TRANSPOSED if tiled else access_cycles(load.args[1], lane, width)
     return each * vectors(kernel.vars, lane, width)
@@ -74,7 +74,7 @@ def loop_cycles(kernel: Kernel, lane: Var, width: int) -> float:
     """For a kernel with no product."""
     cycles = store_cycles(kernel, lane, width)
     if kernel.core:
-        each = 1 + arithmetic_cycles(kernel.operands)
+        each = 1 + arithmetic_cycles(walk(kernel.operands))
         each += sum(access_cycles(load.args[1], lane, width) for load in loads(kernel.operands))
         cycles += each * vectors([*kernel.vars, *kernel.depth], lane, width)
         cycles += _HORIZONTAL * kernel.points * (lane in kernel.depth)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from abele.backends.native import costs
 from abele.backends.native.index import Index, Var
 from abele.backends.native.kernel import Contraction, Kernel, Step, rewritten, split_loops
-from abele.backends.native.scalar import Buffer, Rewriter, Scalar, load, loads, walk
+from abele.backends.native.scalar import Buffer, Rewriter, load, loads
 from abele.backends.native.target import Target
 from abele.backends.native.tiling import possible_lanes
 
@@ -113,8 +113,8 @@ def _footprint(address: Index, variables: Sequence[Var]) -> list[tuple[int, int]
 def _correspondences(guest: Kernel, host: Kernel) -> Iterator[dict[Var, Index]]:
     """Values of the guest's variables at which it reads the element that the host writes or reads."""
     anchors = [(store.buffer, store.address) for store in host.stores]
-    anchors += [] if host.core else [part.args for part in loads(host.stored)]
-    for part in loads(guest.stored):
+    anchors += [] if host.core else [part.args for part in host.loads]
+    for part in guest.loads:
         buffer, address = part.args
         if (footprint := _footprint(address, guest.vars)) is not None:
             for other, anchor in anchors:
@@ -137,7 +137,7 @@ def _merged(guest: Kernel, host: Kernel, target: Target) -> Kernel | None:
         return None
     moved = replace(host, stores=rewritten(guest.stores, Rewriter(values)))
     known = {load(store.buffer, store.address): store.value for store in host.stores}
-    if any(part.args[0] in host.writes and part not in known for part in loads(moved.stored)):
+    if any(part.args[0] in host.writes and part not in known for part in moved.loads):
         return None
     if any(not buffer.written_once and buffer in host.writes for buffer in guest.writes):
         return None
@@ -145,13 +145,13 @@ def _merged(guest: Kernel, host: Kernel, target: Target) -> Kernel | None:
     for store in moved.stores:
         if any(part.args[0] is store.buffer for part in loads(host.operands)):
             return None
-        if any(p.args[0] is store.buffer and p.args[1] != store.address for p in loads([*host.stored, *moved.stored])):
+        if any(p.args[0] is store.buffer and p.args[1] != store.address for p in (*host.loads, *moved.loads)):
             return None
     merged = replace(host, stores=[*host.stores, *rewritten(moved.stores, Rewriter({}, known))])
-    if sum(isinstance(value, Scalar) for value in walk(merged.stored)) > _LARGEST:
+    if len(merged.values) > _LARGEST:
         return None
     if isinstance(host.core, Contraction):
-        own = [part.args for part in loads(moved.stored) if part not in known] + [store[:2] for store in moved.stores]
+        own = [part.args for part in moved.loads if part not in known] + [store[:2] for store in moved.stores]
         lane = _lane_for(host, own, target)
         return replace(merged, core=replace(host.core, lane=lane)) if lane else None
     merged = split_loops(merged)

@@ -61,13 +61,14 @@ Atom = Var | Quotient | Clamped
 
 
 class Index:
-    __slots__ = ("terms", "offset", "vars", "_hash")
+    __slots__ = ("terms", "offset", "vars", "_hash", "_operands")
 
     def __init__(self, terms: Mapping[Atom, int] | None = None, offset: int = 0) -> None:
         self.terms = {atom: factor for atom, factor in terms.items() if factor} if terms else {}
         self.offset = offset
         self.vars: frozenset[Var] = frozenset().union(*[atom.vars for atom in self.terms])
         self._hash: int | None = None
+        self._operands: tuple[Any, ...] | None = None
 
     @classmethod
     def of(cls, value: "Index | Atom | int") -> "Index":
@@ -166,6 +167,14 @@ class Index:
             elif isinstance(atom.inner, Index):
                 total += factor * min(max(atom.inner.evaluate(values), 0), atom.size - 1)
         return total
+
+    @property
+    def operands(self) -> tuple[Any, ...]:
+        """The scalars that it reads at run time."""
+        if self._operands is None:
+            clamped = (atom.inner for atom in self.atoms() if isinstance(atom, Clamped))
+            self._operands = tuple(inner for inner in clamped if not isinstance(inner, Index))
+        return self._operands
 
     def atoms(self) -> Iterable[Atom]:
         """Every atom, those nested in others too."""

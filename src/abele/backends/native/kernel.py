@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -37,7 +38,7 @@ class Contraction:
     tile: tuple[int, int] | None = None
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, frozen=True)
 class Kernel:
     """For each point of `vars`: compute `core`, if there is one, then every store's value, then store them all."""
 
@@ -67,9 +68,19 @@ class Kernel:
         """The addresses and values of the stores."""
         return [part for store in self.stores for part in (store.address, store.value)]
 
-    @property
+    @cached_property
+    def values(self) -> list[Scalar]:
+        """Every scalar that the stores need."""
+        return [value for value in walk(self.stored) if isinstance(value, Scalar)]
+
+    @cached_property
+    def loads(self) -> list[Scalar]:
+        """What the stores read, apart from the core."""
+        return [value for value in self.values if value.op == "load"]
+
+    @cached_property
     def reads(self) -> list[Buffer]:
-        loaded = [load.args[0] for load in loads([*self.operands, *self.stored])]
+        loaded = [load.args[0] for load in (*loads(self.operands), *self.loads)]
         return list(dict.fromkeys([*loaded, *(store.buffer for store in self.stores if store.accumulate)]))
 
     @property

@@ -1,7 +1,7 @@
 """The value of one element, as an expression. Equal expressions are one object, so shared work is done once."""
 
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -41,10 +41,12 @@ _INTERNED: "weakref.WeakValueDictionary[Any, Scalar]" = weakref.WeakValueDiction
 class Scalar:
     """`op` applied to `args`. The leaves are `const`, `index`, `load` and `total`."""
 
-    __slots__ = ("op", "dtype", "args", "vars", "__weakref__")
+    __slots__ = ("op", "dtype", "args", "operands", "vars", "__weakref__")
     op: str
     dtype: torch.dtype
     args: tuple[Any, ...]
+    #: The arguments that are scalars or indices.
+    operands: tuple[Any, ...]
     vars: frozenset[Var]
 
     def __new__(cls, op: str, dtype: torch.dtype, *args: Any) -> "Scalar":
@@ -53,6 +55,7 @@ class Scalar:
         if self is None:
             self = _INTERNED[key] = super().__new__(cls)
             self.op, self.dtype, self.args = op, dtype, args
+            self.operands = tuple(arg for arg in args if isinstance(arg, Scalar | Index))
             self.vars = frozenset().union(*[arg.vars for arg in args if isinstance(arg, Scalar | Index | Var)])
         return self
 
@@ -190,13 +193,6 @@ def total(dtype: torch.dtype) -> Scalar:
     return Scalar("total", dtype, FINISHED)
 
 
-def operands(value: Scalar | Index) -> Iterator[Scalar | Index]:
-    if isinstance(value, Index):
-        yield from (a.inner for a in value.atoms() if isinstance(a, Clamped) and isinstance(a.inner, Scalar))
-    else:
-        yield from (arg for arg in value.args if isinstance(arg, Scalar | Index))
-
-
 def walk(roots: Iterable[Scalar | Index]) -> list[Any]:
     """Each scalar and index under `roots`, once, in a fixed order."""
     seen: dict[Any, None] = {}
@@ -205,7 +201,7 @@ def walk(roots: Iterable[Scalar | Index]) -> list[Any]:
         value = pending.pop()
         if value not in seen:
             seen[value] = None
-            pending += list(operands(value))[::-1]
+            pending += value.operands[::-1]
     return list(seen)
 
 

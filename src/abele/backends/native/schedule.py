@@ -141,8 +141,8 @@ class _Scheduler:
         return tensor.place
 
     def _add(self, tensor: Tensor, kernel: Kernel) -> None:
-        kernel.frozen = tensor.frozen
-        kernel.recomputed = bool(tensor.node and tensor.node.meta.get("recomputed"))
+        recomputed = bool(tensor.node and tensor.node.meta.get("recomputed"))
+        kernel = replace(kernel, frozen=tensor.frozen, recomputed=recomputed)
         self.steps.append(split_loops(kernel, only_depth=isinstance(kernel.core, Contraction)))
 
     def _map(self, tensor: Map) -> None:

@@ -57,7 +57,7 @@ def write_loops(function: Function, kernel: Kernel, parallel: bool) -> int:
 def _turned_loop(kernel: Kernel, lane: Var | None, width: int) -> Var | None:
     if kernel.core or kernel.ordered or not lane:
         return None
-    found = (costs.transposing(x.args[1], lane, kernel.vars, width) for x in loads(kernel.stored) if is_plain_load(x))
+    found = (costs.transposing(x.args[1], lane, kernel.vars, width) for x in kernel.loads if is_plain_load(x))
     return next(filter(None, found), None)
 
 
