@@ -4,23 +4,17 @@ import torch
 
 from abele.backends.native.lowering import RULES, leaves
 from abele.ir import Routine, spec_of
-from abele.ir.step import GRADIENT
 
 #: Seconds to compile: to start, for each node, and for each result (most are gradients, which bring an update).
 _START, _NODE, _RESULT = 0.6, 0.005, 0.04
 #: Seconds saved on each run for a node, and for each element that it makes; and lost on a node that is left to torch.
 _DISPATCH, _ELEMENT, _CALL = 6e-6, 4e-10, 2e-5
-#: Seconds saved for each weight that is updated.
-_UPDATE, _HALF_UPDATE = 1e-9, 1e-8
 
 
 def estimate(routine: Routine) -> tuple[float, float]:
     """Seconds to compile `routine`, and seconds that native code saves on each run."""
     nodes = [node for node in routine.graph.nodes if node.op == "call_function"]
-    gradients = [spec_of(node) for slot, node in routine.write_nodes.items() if slot.startswith(GRADIENT)]
-    saving = sum(
-        4 * _DISPATCH + spec.numel * (_UPDATE if spec.dtype.itemsize > 2 else _HALF_UPDATE) for spec in gradients
-    )
+    saving = 4 * _DISPATCH * len(routine.writes)
     for node in nodes:
         tags = getattr(node.target, "tags", ())
         if node.target in RULES or torch.Tag.pointwise in tags:
