@@ -156,6 +156,7 @@ def launch(flags: argparse.Namespace) -> int:
         events.put(instance)
 
     instances: list[_Instance] = []
+    finished: list[int] = []
     event: _Instance | int = signal.SIGTERM
     try:
         for index in range(flags.num_instances):
@@ -174,6 +175,7 @@ def launch(flags: argparse.Namespace) -> int:
             event = events.get()
             if isinstance(event, int) or event.process.returncode:
                 break
+            finished.append(event.index)
         else:
             return 0
     finally:
@@ -185,4 +187,6 @@ def launch(flags: argparse.Namespace) -> int:
         return 128 + event
     status, fate = event.fate()
     print(f"poprun: instance {event.index} on {event.host} {fate}, so all were stopped.", file=sys.stderr)
+    if finished:
+        print(f"poprun: instance {finished[0]} had already ended. Did it have fewer batches?", file=sys.stderr)
     return status
