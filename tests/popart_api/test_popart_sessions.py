@@ -287,3 +287,24 @@ def test_gradients_have_names_and_shapes_without_being_anchored():
     assert session.getInfo("Gradient___w1").shape() == session.getInfo("w1").shape() == [5, 6]
     assert "Gradient___Tanh:0" in session.getTensorIds()
     assert "Gradient___label" not in session.getTensorIds()
+
+
+@pytest.mark.parametrize("label_type", [np.int32, np.int64])
+def test_a_stepio_sees_its_arrays_refilled_and_is_checked_for_each_session(label_type):
+    model, feed = Classifier(), data(3)
+    session, arrays = start(model.proto, [model.loss]), data() | {"label": np.zeros(4, label_type)}
+    stepio = popart.PyStepIO(arrays, anchors := session.initAnchorArrays())
+    for x, label in zip(feed["x"], feed["label"], strict=True):
+        arrays["x"][...], arrays["label"][...] = x, label
+        session.run(stepio)
+        close(anchors[model.loss], Reference().loss(x, label))
+    with pytest.raises(popart.popart_exception, match="Expected 40"):
+        start(model.proto, [model.loss], 2).run(stepio)
+
+
+def test_an_integer_loss_warns_that_it_has_no_gradients():
+    builder = popart.Builder()
+    builder.addInputTensor("INT32", [2], "x")
+    loss = builder.aiGraphcore.identityloss(["x"], popart.ReductionType.Sum)
+    with pytest.warns(UserWarning, match="zeros: Gradient___x"):
+        start(builder, ["Gradient___x"], 1, loss, popart.ConstSGD(1))

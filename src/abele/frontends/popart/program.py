@@ -1,6 +1,7 @@
 """A model, its anchors and its options, handed to the engine."""
 
 import secrets
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -101,6 +102,12 @@ class Program:
         checks.check_serialized_products(self.nodes, self.specs)
         if loss and self.specs[loss].dtype.is_floating_point:
             unknown += [name for name in self.gradients if not self.specs[name].dtype.is_floating_point]
+        elif self.gradients:
+            warnings.warn(
+                f"The loss '{loss}' is not a float, and gradients of integer tensors are not computed. "
+                f"These anchors are zeros: {', '.join(self.gradients)}. Compute the loss in floats.",
+                stacklevel=5,
+            )
         for name in unknown:
             raise popart_exception(f"Anchor tensor `{name}' not in Ir Tensors. {self._why_missing(name)}")
 

@@ -15,6 +15,7 @@ from abele.frontends.popart import checks, model_files
 from abele.frontends.popart.dataflow import DataFlow, InputShapeInfo
 from abele.frontends.popart.devices import DeviceInfo
 from abele.frontends.popart.errors import RunFailure, needs_poplar, popart_exception, popart_runtime_error, translated
+from abele.frontends.popart.needed_patterns import check_needed_patterns
 from abele.frontends.popart.optimizers import Optimizer
 from abele.frontends.popart.options import Patterns, SessionOptions
 from abele.frontends.popart.program import Program
@@ -53,6 +54,7 @@ class _Session:
         self._program = Program(self._model, copy.copy(dataFlow), shapes, self._options, loss, copy.deepcopy(optimizer))
         if patterns:
             patterns._check()
+            check_needed_patterns(self._program, patterns)
         self._engine = self._program.engine
         self._model = model_files.without_values(self._model, self._program.state)
         self._streams, self._weights = Streams(self._program), HostWeights(self._program)

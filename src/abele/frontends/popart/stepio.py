@@ -1,6 +1,7 @@
 """How the host's arrays reach a run and get its results."""
 
 import warnings
+import weakref
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -34,10 +35,13 @@ def contiguous(array: Any, owner: str, role: str, name: str) -> np.ndarray:
     return array
 
 
+def _is_shareable(array: np.ndarray) -> bool:
+    return array.flags.writeable and array.flags.aligned and array.dtype.kind in "fiub"
+
+
 def as_tensor(array: np.ndarray, spec: TensorSpec, name: str) -> torch.Tensor:
     """The array as a tensor of the model's type. It shares the array's memory if it has that type already."""
-    shareable = array.flags.writeable and array.flags.aligned and array.dtype.kind in "fiub"
-    tensor = torch.from_numpy(array) if shareable else from_numpy(array)
+    tensor = torch.from_numpy(array) if _is_shareable(array) else from_numpy(array)
     if tensor.dtype == spec.dtype:
         return tensor
     if {tensor.dtype, spec.dtype} in _WIDTHS:
@@ -161,29 +165,46 @@ class PyStepIO(IStepIO):
         self._outputs = {name: contiguous(array, "PyStepIO", "output", name) for name, array in outputs.items()}
         self._exact = True
         self._offsets: dict[tuple[str, str], int] = {}
+        #: The session that the arrays were last checked for, and tensors that share the memory of its inputs.
+        self._checked: weakref.ref[Streams] | None = None
+        self._shared: Tensors = {}
 
     def enableRuntimeAsserts(self, enable: bool) -> None:
         """With False, an array may hold any number of micro-batches: runs go through it in turn, and wrap round."""
         self._exact = enable
 
     def _run(self, engine: Engine, streams: Streams) -> None:
-        specs, inputs, outputs = engine.inputs, self._inputs, self._outputs
+        specs, outputs = engine.inputs, self._outputs
         if self._exact:
-            streams.check(inputs, outputs)
-        if not (specs.keys() <= inputs.keys() and streams.anchor_sizes.keys() <= outputs.keys()):
-            if missing := specs.keys() - inputs.keys():
-                raise popart_runtime_error(f"No tensor {min(missing)} provided in PyStepIO's inputs")
-            missing = streams.anchor_sizes.keys() - outputs.keys()
-            raise popart_runtime_error(f"No tensor {min(missing)} provided in PyStepIO's outputs")
-        if self._exact:
-            results = engine.run({name: as_tensor(inputs[name], spec, name) for name, spec in specs.items()})
+            results = engine.run(self._tensors(specs, streams))
             for name, result in results.items():
                 store(outputs[name], result, name)
         else:
+            self._require_all(specs, streams)
             engine.run_stepwise(
                 lambda name, _: as_tensor(self._next("input", name, specs[name].numel), specs[name], name),
                 lambda name, _, value: store(self._next("output", name, value.numel()), value, name),
             )
+
+    def _require_all(self, specs: Mapping[str, TensorSpec], streams: Streams) -> None:
+        for role, needed, given in ("inputs", specs, self._inputs), ("outputs", streams.anchor_sizes, self._outputs):
+            if not needed.keys() <= given.keys():
+                raise popart_runtime_error(f"No tensor {min(needed.keys() - given)} provided in PyStepIO's {role}")
+
+    def _tensors(self, specs: Mapping[str, TensorSpec], streams: Streams) -> Tensors:
+        """The inputs of a run. Those that had to be converted are converted again, as their arrays may be refilled."""
+        inputs = self._inputs
+        if not self._checked or self._checked() is not streams:
+            streams.check(inputs, self._outputs)
+            self._require_all(specs, streams)
+            self._checked, self._shared = weakref.ref(streams), {}
+        tensors = dict(self._shared)
+        for name, spec in specs.items():
+            if name not in tensors:
+                tensors[name] = as_tensor(inputs[name], spec, name)
+                if _is_shareable(inputs[name]) and tensors[name].itemsize == inputs[name].itemsize:
+                    self._shared[name] = tensors[name]
+        return tensors
 
     def _offer(self, results: Tensors) -> None:
         for name, array in self._outputs.items():
