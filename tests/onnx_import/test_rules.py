@@ -197,3 +197,23 @@ def test_weight_decay_spares_what_has_no_gradient(op, opset, constants):
     session = session_of(builder.getModelProto(), [last, "Gradient___x"], loss, popart.ConstSGD(0.5, 0.5))
     step(session, {"x": X})
     np.testing.assert_array_equal(step(session, {"x": X})[last], constants[-1])
+
+
+def test_scatter_reduce_into_a_wider_target(backend):
+    source, indices, expected = floats(8, 16, 7), np.int32([3, 1, 3, 0, 7, 7, 2, 1]), np.zeros((8, 17, 7), np.float32)
+    node = helper.make_node("ScatterReduce", ["x", "i", "zeros"], ["y"], domain="ai.graphcore", axis=0, axis_size=8)
+    inputs = {"x": source, "i": indices, "zeros": expected.copy()}
+    np.add.at(expected[:, :16], indices, source)
+    np.testing.assert_allclose(infer(model_of([node], inputs), inputs)[0], expected, atol=1e-6)
+
+
+def test_a_mandatory_pattern_may_be_off_until_a_gradient_needs_it():
+    model = model_of(
+        [helper.make_node("Sub", ["w", "x"], ["d"]), helper.make_node("ReduceSum", ["d"], ["y"], keepdims=0)],
+        {"x": X},
+        initializers={"w": X + 1},
+    )
+    patterns = popart.Patterns([]).enableRuntimeAsserts(False)
+    assert step(session_of(model, ["y"], "y", patterns=patterns), {"x": X})["y"] == pytest.approx(X.size)
+    with pytest.raises(popart.popart_exception, match="removed by pattern SubtractArg1GradOp"):
+        session_of(model, ["Gradient___x"], "y", patterns=patterns)

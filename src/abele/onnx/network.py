@@ -13,7 +13,7 @@ from abele.onnx.evaluate import Run, Settings
 from abele.onnx.exports import exported_constants
 from abele.onnx.files import checked_shape, torch_dtype
 from abele.onnx.graph import Node, Parser, is_built_in, opsets_of, resolve
-from abele.onnx.registry import ONNX, RULES, Unknown, canonical, has_body
+from abele.onnx.registry import LAST_POPART_OPSET, ONNX, RULES, Unknown, canonical, has_body
 from abele.runtime.collectives import replicas
 from abele.trace import trace
 
@@ -70,6 +70,17 @@ class Network:
             if node.op not in _NO_GRADIENT and not reached.isdisjoint(node.outputs):
                 reached.update(node.reads)
         return reached
+
+    def check_trainable(self, loss: str) -> None:
+        """PopART refuses to train through a batch norm that uses its running statistics."""
+        reached = self.differentiable(loss)
+        for node in self.nodes:
+            frozen = node.op == "BatchNormalization" and len(node.outputs) == 1 and node.opset <= LAST_POPART_OPSET
+            if frozen and node.outputs[0] in reached:
+                raise AbeleError(
+                    f"{node} has 1 output, which means it is in inference mode. Give it 5 outputs to train it. "
+                    "To use the BatchNorm Op in inference mode during training, it has to be detached first."
+                )
 
     def bind(self, given: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
         """The spec of every input. A symbolic size that `given` fixes in one input is fixed in all."""

@@ -52,6 +52,8 @@ class _Session:
         self._options = copy.deepcopy(userOptions) or SessionOptions()
         shapes = inputShapeInfo or InputShapeInfo()
         self._program = Program(self._model, copy.copy(dataFlow), shapes, self._options, loss, copy.deepcopy(optimizer))
+        if optimizer:
+            self._program.network.check_trainable(loss)
         if patterns:
             patterns._check()
             check_needed_patterns(self._program, patterns)

@@ -75,6 +75,12 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     return x[_coordinates(x, indices, batch_dims)]
 
 
+def _spelt_out(indices: Tensor, target: Tensor, axis: int) -> Tensor:
+    """Given broadcast indices, torch's reducing scatters write to wrong places if the target is wider than they are."""
+    wider = any(size != target.shape[dim] for dim, size in enumerate(indices.shape) if dim != axis)
+    return indices.contiguous() if wider else indices
+
+
 @lowers("Scatter")
 @lowers("ScatterElements")
 def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none") -> Tensor:
@@ -82,7 +88,7 @@ def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int =
     indices = _from_front(indices, x.shape[axis])
     if one_of("reduction", reduction, ("none", *_SCATTER_REDUCTIONS)) == "none":
         return x.scatter(axis, indices, updates)
-    return x.scatter_reduce(axis, indices, updates, _SCATTER_REDUCTIONS[reduction])
+    return x.scatter_reduce(axis, _spelt_out(indices, x, axis), updates, _SCATTER_REDUCTIONS[reduction])
 
 
 @lowers("ScatterND")
@@ -141,6 +147,7 @@ def scatter_reduce(
     reduction = one_of("reduction", reduction.lower(), ("none", *_SCATTER_REDUCTIONS))
     shape = checked_shape([*indices.shape[:axis], axis_size, *indices.shape[axis + 1 :]])
     base = source.new_full(shape, int(reduction == "mul")) if initial is None else initial
+    indices = _spelt_out(indices, base, axis)
     if reduction == "none":
         return base.scatter(axis, indices, source)
     if reduction in ("add", "sum"):

@@ -35,22 +35,6 @@ def _check_batch_norm(x: Tensor, spatial: int, **parameters: Tensor) -> None:
             )
 
 
-class _InferenceOnly(torch.autograd.Function):
-    """PopART refuses to train through a batch norm that uses its running statistics."""
-
-    @staticmethod
-    def forward(context: Any, y: Tensor, node: str) -> Tensor:
-        context.node = node
-        return y.view_as(y)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> None:
-        raise AbeleError(
-            f"{context.node} has 1 output, which means it is in inference mode. Give it 5 outputs to train it. "
-            "To use the BatchNorm Op in inference mode during training, it has to be detached first."
-        )
-
-
 @lowers("BatchNormalization", updates=["mean", "var"])
 @graphcore("BatchNormalization", updates=["mean", "var"])
 def batch_norm(
@@ -80,8 +64,6 @@ def batch_norm(
     weight, shift, old_mean, old_var = (p.flatten().to(dtype) for p in (scale, bias, mean.detach(), var.detach()))
     if not (training_mode or call.outputs > 1):
         y = F.batch_norm(flat.to(dtype), old_mean, old_var, weight, shift, eps=epsilon) if x.numel() else x
-        if call.legacy and call.settings.training and y.requires_grad:
-            y = _InferenceOnly.apply(y, str(call.node))
         return y.to(x.dtype).reshape(x.shape)
     y, batch_mean, batch_var = _statistics(flat.to(dtype), weight, shift, epsilon)
     count = math.prod(flat.shape[:1] + flat.shape[2:])
