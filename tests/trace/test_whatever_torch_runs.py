@@ -83,6 +83,7 @@ ENCODER = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, 0.0), 1, ena
     "function",
     [
         assign_data,
+        lambda x: x.sgn() * x,
         torch.compile(torch.sin, backend="eager"),
         lambda x: x[torch.tensor([True, False, True, True]), 1:],
         lambda x: x[torch.eye(4).bool()],
@@ -94,6 +95,13 @@ ENCODER = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, 0.0), 1, ena
 )
 def test_awkward_functions(function):
     assert_as_eager(with_gradients(function), torch.randn(4, 4))
+
+
+@pytest.mark.parametrize("distance", [lambda x: F.pdist(x, torch.inf), lambda x: torch.cdist(x[:2], x[2:], torch.inf)])
+def test_largest_differences_have_a_gradient_in_half_precision(distance):
+    model = with_gradients(distance)
+    reference = lambda x: [result.half() for result in model(x.float())]  # noqa: E731
+    assert_as_eager(model, torch.randn(5, 4).half(), reference=reference, atol=5e-3, rtol=5e-3)
 
 
 @pytest.mark.parametrize("targets", [[[1, 2, 0], [2, 0, 0]], [1, 2, 2]])

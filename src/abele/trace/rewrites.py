@@ -45,6 +45,12 @@ def _fill(recorder: "Recorder", target: torch.Tensor, value: Any) -> Any:
     return _copy(recorder, target, value)
 
 
+@rewrites(aten._efficientzerotensor.default)
+def _zeros_without_memory(recorder: "Recorder", shape: Any, **options: Any) -> Any:
+    """Autograd gives some gradients as a tensor that has no storage for a trace to follow."""
+    return aten.zeros.default(shape, **options)
+
+
 @rewrites(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
 def _batch_norm(recorder: "Recorder", x: Any, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Any:
     """`native_batch_norm` changes its running statistics, though its schema does not say so."""
@@ -103,6 +109,18 @@ def _multilabel_margin_loss(recorder: "Recorder", x: torch.Tensor, target: torch
     if x.dim() == 2 or reduction:
         return NotImplemented
     return aten.multilabel_margin_loss_forward.default(x, target, 2)
+
+
+@rewrites(aten._cdist_backward.default, aten._pdist_backward.default)
+def _distance_gradient(recorder: "Recorder", grad: torch.Tensor, *rest: Any) -> Any:
+    """The infinity norm's gradient goes to the difference that equals the distance, which a rounded one does not."""
+    *points, p, distances = rest
+    if distances.dtype not in (torch.float16, torch.bfloat16) or p != torch.inf:
+        return NotImplemented
+    wide = [x.float() for x in points]
+    if len(wide) == 1:
+        return aten._pdist_backward(grad.float(), *wide, p, aten._pdist_forward(*wide, p)).to(grad.dtype)
+    return aten._cdist_backward(grad.float(), *wide, p, aten._cdist_forward(*wide, p, None)).to(grad.dtype)
 
 
 def _draw(recorder: "Recorder", shape: Any) -> torch.Tensor:
