@@ -145,3 +145,25 @@ def test_what_has_no_graph_says_why(function, reason):
 def test_errors_read_as_in_eager_pytorch():
     with pytest.raises(TypeError, match=r"got \(!?Tensor!?, !?NoneType"):
         record(lambda x: x.add(x, None, None), torch.ones(1))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, index: x.gather(0, index),
+        lambda x, index: x.scatter_add(0, index, x[:, :16] * 2),
+        lambda x, index: (x * 1).scatter_reduce_(0, index, x[:, :16] * 2, "sum"),
+    ],
+)
+def test_an_expanded_index_that_covers_part_of_a_row(function):
+    ours = with_gradients(lambda x, rows: function(x, rows.expand(8, 16, 7)))
+    reference = with_gradients(lambda x, rows: function(x, rows.expand(8, 16, 7).contiguous()))
+    assert_as_eager(ours, torch.randn(8, 17, 7), torch.randint(8, (8, 1, 1)), reference=reference)
+
+
+def test_strides_and_offsets_mean_the_same_on_every_backend(backend):
+    def model(x):
+        y = (x.sin() @ x).t()
+        return torch.as_strided_copy(y, (2, 2), (1, 7), 0), y.as_strided_scatter(x[:2, :2].exp(), (2, 2), (4, 2), 1)
+
+    assert_as_eager(model, torch.randn(4, 4))

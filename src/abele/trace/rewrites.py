@@ -83,6 +83,33 @@ def _index(recorder: "Recorder", x: torch.Tensor, indices: list[Any]) -> Any:
     return NotImplemented
 
 
+@rewrites(aten.as_strided_copy.default)
+def _strided_copy(recorder: "Recorder", x: torch.Tensor, *layout: Any, **options: Any) -> Any:
+    """Strides and offsets refer to the memory that the trace follows, which a backend may lay out otherwise."""
+    return x.as_strided(*layout, **options).clone(memory_format=torch.contiguous_format)
+
+
+@rewrites(aten.as_strided_scatter.default)
+def _strided_scatter(recorder: "Recorder", x: torch.Tensor, source: torch.Tensor, *layout: Any, **options: Any) -> Any:
+    memory = x.as_strided([x.untyped_storage().nbytes() // x.element_size()], [1], 0).clone()
+    result = memory.as_strided(x.shape, x.stride(), x.storage_offset())
+    result.as_strided(*layout, **options).copy_(source)
+    return result
+
+
+def _with_dense_index(op: Any) -> None:
+    @rewrites(op)
+    def rule(recorder: "Recorder", x: torch.Tensor, dim: int, index: torch.Tensor, *rest: Any, **options: Any) -> Any:
+        """For an expanded index, torch's CPU kernels move whole rows, even where the index covers only part of one."""
+        if x.shape[1:] == index.shape[1:] or dim not in (0, -x.dim()) or index.is_contiguous():
+            return NotImplemented
+        return op(x, dim, index.contiguous(), *rest, **options)
+
+
+for _op in (aten.gather.default, aten.scatter_add.default, aten.scatter_reduce.two):
+    _with_dense_index(_op)
+
+
 def _ctc_specs(log_probs: torch.Tensor, targets: torch.Tensor, *_: Any) -> list[TensorSpec]:
     time, batch, _classes = log_probs.shape
     shapes = (batch,), (batch, time, 2 * targets.shape[-1] + 1)
