@@ -22,6 +22,11 @@ class Rule(NamedTuple):
     step: Callable[[OptimizerSpec, Group, Tensors, Tensor, Tensor, Tensors], tuple[Tensor, Tensors]]
 
 
+def _decay(w: Tensor, rate: Tensor) -> Tensor:
+    """No decay leaves an infinite weight, such as a mask's, as it is."""
+    return torch.where(rate == 0, 0, w * rate)
+
+
 def _sgd_kinds(spec: OptimizerSpec, group: Group) -> list[str]:
     return ["accl" if spec.combined else "accl1"] if group.has_momentum or group.nesterov else []
 
@@ -36,15 +41,15 @@ def _sgd(spec: OptimizerSpec, group: Group, c: Tensors, w: Tensor, g: Tensor, st
     if "accl" in state:
         velocity = state["accl"] + g * c["gain"]
     else:
-        velocity = g * c["gain"] + w * c["decay"]
+        velocity = g * c["gain"] + _decay(w, c["decay"])
         if state:
             velocity = state["accl1"] * c["momentum"] + velocity
     direction = velocity
     if group.nesterov:
-        direction = (g + w * c["weight_decay"]) * c["velocity_scaling"] + velocity * c["momentum"]
+        direction = (g + _decay(w, c["weight_decay"])) * c["velocity_scaling"] + velocity * c["momentum"]
     w = w - direction * c["rate"]
     if "accl" in state:
-        return w, {"accl": velocity * c["momentum"] + w * c["decay"]}
+        return w, {"accl": velocity * c["momentum"] + _decay(w, c["decay"])}
     return w, dict.fromkeys(state, velocity)
 
 
@@ -69,7 +74,7 @@ def _adam(
     spec: OptimizerSpec, group: Group, c: Tensors, w: Tensor, g: Tensor, state: Tensors
 ) -> tuple[Tensor, Tensors]:
     if spec.decay == "l2":
-        g = g + w * c["weight_decay"]
+        g = g + _decay(w, c["weight_decay"])
     first = state["accl1"] * c["beta1"] + g * c["mix1"]
     if spec.rule == "adamax":
         size = second = torch.maximum(state["accl2"] * c["beta2"], g.abs())
@@ -80,7 +85,7 @@ def _adam(
     if spec.rule == "lamb":
         direction = direction * c["unbias1"]
         if spec.decay == "decoupled":
-            direction = direction + w * c["weight_decay"]
+            direction = direction + _decay(w, c["weight_decay"])
         w = w - direction * (c["lr"] * _trust_ratio(w, direction, c["max_weight_norm"]))
     else:
         w = (w * c["shrink"] if spec.decay == "decoupled" else w) - direction * c["rate"]
@@ -108,7 +113,7 @@ def _adaptive(
         return state[kind] * c["alpha"] + value * c["mix"]
 
     if spec.decay == "l2":
-        g = g + w * c["weight_decay"]
+        g = g + _decay(w, c["weight_decay"])
     square = state["accl1"] + g * g if spec.rule == "adagrad" else average("accl1", g * g)
     new = {"accl1": square}
     if spec.rule == "adadelta":
@@ -125,7 +130,7 @@ def _adaptive(
     if "accl3" in state:
         direction = new["accl3"] = state["accl3"] * c["momentum"] + direction
     if spec.decay == "decoupled":
-        direction = direction + w * c["weight_decay"]
+        direction = direction + _decay(w, c["weight_decay"])
     return w - (direction if rate_in_momentum else direction * c["lr"]), new
 
 
