@@ -1,4 +1,4 @@
-"""Each family of kernels against eager PyTorch, in every vector width that this CPU has."""
+"""Each family of kernels against eager PyTorch, in every vector width."""
 
 import math
 
@@ -31,7 +31,7 @@ SPECIAL = [
 ]
 
 
-@pytest.fixture(params=[t for t in (target.AVX512, target.AVX2, target.PORTABLE) if t.width <= target.host().width])
+@pytest.fixture(params=[target.AVX512, target.AVX2, target.PORTABLE])
 def every_width(request, monkeypatch):
     monkeypatch.setattr(target, "host", lambda: request.param)
 

@@ -175,8 +175,9 @@ class _Scheduler:
         kernel = Kernel(_live(variables), [], core)
 
         def cycles(lane: Var) -> float:
-            # Turning the result round is likely to cost its users a transposition.
-            return product_cycles(kernel, lane, self._target) + 0.4 * tensor.numel * (lane is not variables[-1])
+            cycles = product_cycles(kernel, lane, self._target)
+            # Turning the result round must pay clearly, since it is likely to cost its users a transposition.
+            return cycles if lane is variables[-1] else 1.1 * cycles + 0.4 * tensor.numel
 
         lane = min(possible_lanes(kernel), key=cycles)
         place = self._allocate(tensor, sorted(range(tensor.ndim), key=lambda axis: variables[axis] is lane))

@@ -19,8 +19,11 @@ _LINE = 16
 
 
 def _tile_cycles(rows: int, count: int) -> float:
-    """One step along the depth is bound by multiplications, by loads, or by the latency of a sum."""
-    return max(rows * count / 2, (rows + count) / 2, 4.5) + 0.12 * (rows + count) + 0.3
+    """One step along the depth is bound by multiplications, by loads, or by the latency of a sum.
+
+    Vectors cost more than rows, because they come from the second-level cache.
+    """
+    return max(rows * count / 2, (rows + count) / 2, 4.5) + 0.05 * rows + 0.6 * count + 0.3
 
 
 def _cuts(size: int, piece: int) -> list[tuple[int, int]]:

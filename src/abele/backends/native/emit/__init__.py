@@ -61,7 +61,9 @@ class Source:
         return "\n".join([f"#define W {self._target.width}", *headers])
 
     def functions(self) -> str:
-        tiles = [f"static __attribute__((noinline)) void {name}{text}" for text, name in self._tiles.items()]
+        # Not static: GCC would specialise a tile to its one caller, and may then keep the sums in memory.
+        prefix = '__attribute__((noinline, visibility("hidden"))) void'
+        tiles = [f"{prefix} {name}{text}" for text, name in self._tiles.items()]
         kernels = [
             f'extern "C" void {name}(char* const* buffers, i64 begin, i64 end) {{\n{body}}}\n'
             for body, name in self._kernels.items()

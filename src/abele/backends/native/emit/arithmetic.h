@@ -2,8 +2,8 @@
 // Products and sums are fused only where `fused` says so: a value computed twice must come out the same both times.
 
 INLINE vf32 fused(vf32 a, vf32 b, vf32 c) {
-#if W > 4
-  asm("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+#ifdef REGISTER
+  asm("vfmadd231ps %2, %1, %0" : "+" REGISTER(c) : REGISTER(a), REGISTER(b));
   return c;
 #else
   return a * b + c;
@@ -45,12 +45,12 @@ INLINE f32 op_pow(f32 a, f32 b) { return __builtin_powf(a, b); }
 INLINE f64 op_pow(f64 a, f64 b) { return __builtin_pow(a, b); }
 BY_LANE_2(op_pow, vf32) BY_LANE_2(op_pow, vf64)
 
-#if W > 4
-#define INSTRUCTION(name, text) INLINE vf32 op_##name(vf32 x) { asm(text " %0, %0" : "+v"(x)); return x; }
+#ifdef REGISTER
+#define INSTRUCTION(name, text) INLINE vf32 op_##name(vf32 x) { asm(text " %0, %0" : "+" REGISTER(x)); return x; }
 #else
 #define INSTRUCTION(name, text) BY_LANE_1(op_##name, vf32)
 #endif
-#if W == 16
+#if AVX512
 #define ROUNDING "vrndscaleps"
 #else
 #define ROUNDING "vroundps"
@@ -146,9 +146,9 @@ INLINE i64 op_mix(i64 seed, i64 count, i64 site) {
   return x;
 }
 
-#if W > 4
-INLINE vf32 from_f16(vu16 x) { vf32 y; asm("vcvtph2ps %1, %0" : "=v"(y) : "v"(x)); return y; }
-INLINE vu16 to_f16(vf32 x) { vu16 y; asm("vcvtps2ph $8, %1, %0" : "=v"(y) : "v"(x)); return y; }
+#ifdef REGISTER
+INLINE vf32 from_f16(vu16 x) { vf32 y; asm("vcvtph2ps %1, %0" : "=" REGISTER(y) : REGISTER(x)); return y; }
+INLINE vu16 to_f16(vf32 x) { vu16 y; asm("vcvtps2ph $8, %1, %0" : "=" REGISTER(y) : REGISTER(x)); return y; }
 #else
 INLINE vf32 from_f16(vu16 x) {
   vi32 wide = convert(x, vi32), size = wide & 0x7FFF;

@@ -16,7 +16,7 @@ from abele.backends.native.tiling import roles
 
 #: In floats: the most sums that a task holds, and the most of a panel that is read before the next rows start on it.
 _BLOCK, _CHUNK = 6144, 16384
-_ENOUGH_TASKS = 32
+_ENOUGH_TASKS, _MOST_ROWS = 32, 72
 #: Adds a function, given its parameters and body, and returns its name.
 Declare = Callable[[str], str]
 
@@ -75,7 +75,7 @@ def write_product(function: Function, kernel: Kernel, parallel: bool, declare: D
     lanes, panel = Lanes.of(lane, width), Var(-(-lane.size // panel_width))
 
     # Short sums are bound by their stores, which like long rows; long ones by reading panels, which like many rows.
-    block_tiles = _pieces(-(-height // tile_rows), min(max(length // 16, 2), 72 // tile_rows))
+    block_tiles = _pieces(-(-height // tile_rows), min(max(length // 16, 2), _MOST_ROWS // tile_rows))
     block_rows = block_tiles * tile_rows
     block_panels = _pieces(panel.size, _BLOCK // (block_rows * panel_width))
     row_block = Var(-(-height // block_rows))

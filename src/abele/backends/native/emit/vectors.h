@@ -3,6 +3,15 @@
 
 #define INLINE static inline __attribute__((always_inline))
 
+// Any width is right on any processor. The processor's own width gets its instructions, in these registers.
+#if W == 16 && defined(__AVX512F__) && defined(__AVX512VL__)
+#define AVX512 1
+#define REGISTER "v"
+#elif W == 8 && defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+#define AVX2 1
+#define REGISTER "x"
+#endif
+
 typedef float f32;
 typedef double f64;
 typedef signed char i8;
@@ -57,12 +66,12 @@ template <class T> INLINE void store(T* p, Of<T> x) {
 template <class T> INLINE Of<T> load(const T* p, i64 n) {
   if (n == W) return load(p);
   Of<T> x = {};
-#if W == 16
+#if AVX512
   if constexpr (sizeof(T) == 4) {
     asm volatile("vmovups (%1), %0%{%2%}%{z%}" : "=v"(x) : "r"(p), "Yk"(u16((1 << n) - 1)) : "memory");
     return x;
   }
-#elif W == 8
+#elif AVX2
   if constexpr (sizeof(T) == 4) {
     asm volatile("vmaskmovps (%1), %2, %0" : "=x"(x) : "r"(p), "x"(IOTA < i32(n)) : "memory");
     return x;
@@ -74,7 +83,7 @@ template <class T> INLINE Of<T> load(const T* p, i64 n) {
 
 template <class T> INLINE void store(T* p, Of<T> x, i64 n) {
   if (n == W) return store(p, x);
-#if W == 16
+#if AVX512
   if constexpr (sizeof(T) == 4) {
     asm volatile("vmovups %0, (%1)%{%2%}" : : "v"(x), "r"(p), "Yk"(u16((1 << n) - 1)) : "memory");
     return;
