@@ -56,11 +56,9 @@ def race(name, rounds, folder):
         exporter.join()
     names = ["abele", "abele-replay" if row.training else "abele-popart", *row.peers]
     field = {each: Contender(name, each, onnx_file, f"{folder}/{each}") for each in names}
-    starts = {"from the cache": ("abele", f"{folder}/abele"), "on auto": ("abele-auto", f"{folder}/auto")}
-    starters = {label: Contender(name, each, onnx_file, cache) for label, (each, cache) in starts.items()}
     try:
         tolerance = 1e-2 if row.half else 1e-3
-        for each, contender in (field | starters).items():
+        for each, contender in field.items():
             np.testing.assert_allclose(contender.result, field["eager"].result, tolerance, tolerance, err_msg=each)
         for _attempt in range(3):
             start, stolen = time.perf_counter(), stolen_seconds()
@@ -72,7 +70,7 @@ def race(name, rounds, folder):
             if share <= MOST_STOLEN:
                 break
     finally:
-        for contender in (field | starters).values():
+        for contender in field.values():
             contender.finish()
     ratios = {each: contender.median / field["abele"].median for each, contender in field.items()}
     best = min(row.peers, key=ratios.get)
@@ -80,9 +78,6 @@ def race(name, rounds, folder):
     print(f"  {'':14}{'ms a step':>10}{'/ abele':>9}{'first result, s':>17}{'peak MB':>9}")
     for each, c in field.items():
         print(f"  {each:14}{c.median * 1e3:10.4g}{ratios[each]:9.2f}{c.first_seconds:17.1f}{c.memory / 1e6:9.0f}")
-    print(
-        "  abele's first result " + ", ".join(f"{k}: {c.first_seconds:.1f} s" for k, c in starters.items()), flush=True
-    )
     return best, ratios[best]
 
 

@@ -2,6 +2,9 @@
 
 import importlib
 
+from abele.collector import collector_paused
 
+
+@collector_paused()
 def load_what_tracing_needs() -> None:
     importlib.import_module("torch._dynamo")

@@ -14,9 +14,11 @@ from abele.backends.native.listing import listing
 from abele.backends.native.lowering import lower
 from abele.backends.native.schedule import schedule
 from abele.backends.native.tiling import tile_products
+from abele.collector import collector_paused
 from abele.ir import Routine
 
 
+@collector_paused()
 def compile_for_cpu(
     routine: Routine, streamed: Collection[str], frozen: Collection[str], cache_dir: Path | None, progress: bool
 ) -> Executable:

@@ -10,6 +10,7 @@ import torch
 
 from abele.frontends.poptorch.log import logger
 from abele.frontends.poptorch.settings import require
+from abele.torch_compat.preload import load_what_tracing_needs
 
 _MOMENT_TYPES = dict.fromkeys(
     ("accum_type", "first_order_momentum_accum_type", "second_order_momentum_accum_type"), torch.float32
@@ -58,6 +59,7 @@ class Optimizer:
         given = {name: value for name, value in arguments.items() if value is not None and value is not self}
         given.pop("__class__", None)
         Optimizer.__init__(self)
+        load_what_tracing_needs()  # Torch's constructor would load it too, but more slowly.
         init(self, **{name: value for name, value in given.items() if name not in self._extras})
         for name, default in self._extras.items():
             value = given.get(name, default)
