@@ -7,6 +7,7 @@ from tqdm import tqdm
 
 from abele.backends.native import cache, target
 from abele.backends.native.emit import Source
+from abele.backends.native.estimate import estimate
 from abele.backends.native.executable import Executable, driver
 from abele.backends.native.fuse import fuse
 from abele.backends.native.kernel import Kernel
@@ -17,14 +18,17 @@ from abele.backends.native.tiling import tile_products
 from abele.collector import collector_paused
 from abele.ir import Routine
 
+_LONG_SECONDS = 2
+
 
 @collector_paused()
 def compile_for_cpu(
     routine: Routine, streamed: Collection[str], frozen: Collection[str], cache_dir: Path | None, progress: bool
 ) -> Executable:
     run_steps, machine = driver(cache_dir), target.host()
-    # The bar shows only on a terminal, and only once compiling has taken a second.
-    options = {"delay": 1, "leave": False, "miniters": 0, "bar_format": "{l_bar}{bar}| {elapsed}"}
+    # Tqdm shows the bar only on a terminal.
+    progress = progress and estimate(routine)[0] > _LONG_SECONDS
+    options = {"leave": False, "mininterval": 0, "bar_format": "{l_bar}{bar}| {elapsed}"}
     with tqdm(desc="Graph compilation", total=100, disable=None if progress else True, **options) as bar:
         steps = schedule(lower(routine, streamed, frozen), machine)
         bar.update(10)

@@ -1,0 +1,21 @@
+import io
+import sys
+
+import pytest
+import torch
+from tracing import record
+
+from abele.backends import native
+
+
+@pytest.mark.parametrize(("ops", "terminal", "shown"), [(400, True, True), (400, False, False), (2, True, False)])
+def test_a_long_compile_shows_a_bar_on_a_terminal(monkeypatch, ops, terminal, shown):
+    def chain(x):
+        for _ in range(ops):
+            x = x + 1
+        return x
+
+    screen = type("Screen", (io.StringIO,), {"isatty": lambda self: terminal})()
+    monkeypatch.setattr(sys, "stderr", screen)
+    native.compile_routine(record(chain, torch.zeros(3)), progress=True)
+    assert ("Graph compilation" in screen.getvalue()) == shown
