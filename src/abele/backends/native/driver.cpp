@@ -4,6 +4,7 @@
 #include <sched.h>
 #include <stdint.h>
 
+#include <algorithm>
 #include <atomic>
 #include <memory>
 #ifdef __linux__
@@ -21,7 +22,7 @@ struct Step { Kernel kernel; int64_t tasks, parts, wait_first, first_argument, a
 // In run i an argument points at `bases[block] + i * strides[block] + offset`.
 struct Argument { int64_t block, offset; };
 
-enum { MOST_ARGUMENTS = 256, SPINS = 8000, MOST_HELPED = 4 };
+enum { SPINS = 8000, MOST_HELPED = 4 };
 
 // Steps take microseconds, so a waiting thread spins. It soon sleeps, in case the others are waiting for its core.
 struct alignas(64) Barrier {
@@ -50,14 +51,14 @@ struct alignas(64) Barrier {
 #endif
 };
 
-// Denormal numbers count as zero while this lives: arithmetic on them can be a hundred times slower.
-struct FlushDenormals {
+// A thread's floating-point settings, which `torch.set_flush_denormal` changes for the caller alone.
 #ifdef __x86_64__
-  unsigned saved = __builtin_ia32_stmxcsr();
-  FlushDenormals() { __builtin_ia32_ldmxcsr(saved | 0x8040); }
-  ~FlushDenormals() { __builtin_ia32_ldmxcsr(saved); }
+static unsigned float_mode() { return __builtin_ia32_stmxcsr(); }
+static void set_float_mode(unsigned mode) { __builtin_ia32_ldmxcsr(mode); }
+#else
+static unsigned float_mode() { return 0; }
+static void set_float_mode(unsigned) {}
 #endif
-};
 
 // Runs `steps[0 .. count)` for each run in `[first, last)`. Returns the check that failed, or -1.
 // With `seconds`, adds to it the time of each step.
@@ -67,10 +68,13 @@ extern "C" int64_t run_steps(const Step* steps, int64_t count, const Argument* a
   int64_t failed = -1;
   const int64_t row = count + 8;  // A cache line lies between the threads' counters.
   std::unique_ptr<std::atomic<int64_t>[]> claimed(threads > 1 ? new std::atomic<int64_t>[threads * row]() : nullptr);
+  int64_t most_arguments = 0;
+  for (int64_t s = 0; s < count; ++s) most_arguments = std::max(most_arguments, steps[s].arguments);
+  const int64_t pitch = most_arguments + 16;  // Cache lines lie between the threads' pointers too.
+  std::unique_ptr<char*[]> pointers(new char*[threads * pitch + 16]);
   auto work = [&](int64_t thread, int64_t team) {
-    [[maybe_unused]] FlushDenormals flushing;
     uint32_t goal = 0;
-    char* buffers[MOST_ARGUMENTS];
+    char** const buffers = &pointers[thread * pitch + 16];
     for (int64_t run = first; run < last; ++run) {
       for (int64_t s = 0; s < count; ++s) {
         const Step& step = steps[s];
@@ -107,8 +111,14 @@ extern "C" int64_t run_steps(const Step* steps, int64_t count, const Argument* a
   };
   if (threads == 1) work(0, 1);
   else {
+    const unsigned callers = float_mode();
 #pragma omp parallel num_threads(threads)
-    work(omp_get_thread_num(), omp_get_num_threads());
+    {
+      const unsigned own = float_mode();
+      set_float_mode(callers);  // A result must not depend on which thread computes it.
+      work(omp_get_thread_num(), omp_get_num_threads());
+      set_float_mode(own);
+    }
   }
   return failed;
 }

@@ -11,7 +11,7 @@ from abele.backends.native.scalar import Buffer, Rewriter, load, loads
 from abele.backends.native.target import Target
 from abele.backends.native.tiling import possible_lanes
 
-#: Limits on a merged kernel's expressions, and on the search for steps that stand between two kernels.
+#: Limits on a merged kernel's expressions or stores, and on the search for steps that stand between two kernels.
 _LARGEST, _FARTHEST = 160, 256
 #: What starting one more kernel costs, in cycles.
 _START = 100
@@ -68,7 +68,7 @@ def _merge(node: _Node, host: _Node, target: Target) -> bool:
     guest, kernel = node.step, host.step
     if not isinstance(guest, Kernel) or not isinstance(kernel, Kernel) or kernel.ordered:
         return False
-    if guest.points != kernel.points or guest.frozen != kernel.frozen:
+    if guest.points != kernel.points or guest.frozen != kernel.frozen or len(kernel.stores) >= _LARGEST:
         return False
     if guest.recomputed and not kernel.recomputed and node.rank - host.rank > 16:
         return False  # Its result would be kept for all that time.
