@@ -1,7 +1,7 @@
 """The value of one element, as an expression. Equal expressions are one object, so shared work is done once."""
 
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -205,6 +205,21 @@ def walk(roots: Iterable[Scalar | Index]) -> list[Any]:
     return list(seen)
 
 
+def bottom_up(root: Any, wanted: Callable[[Any], bool]) -> Iterator[Any]:
+    """What is `wanted` of `root` and under it, each after its operands. Expressions can be too deep for recursion.
+
+    The caller must stop wanting each value that it is given.
+    """
+    pending = [(root, iter(root.operands))]
+    while pending:
+        for operand in pending[-1][1]:
+            if wanted(operand):
+                pending.append((operand, iter(operand.operands)))
+                break
+        else:
+            yield pending.pop()[0]
+
+
 def loads(roots: Iterable[Scalar | Index]) -> list[Scalar]:
     return [value for value in walk(roots) if isinstance(value, Scalar) and value.op == "load"]
 
@@ -217,12 +232,16 @@ class Rewriter:
         self._done: dict[Any, Any] = {}
 
     def __call__(self, value: Any) -> Any:
-        if not isinstance(value, Scalar | Index) or (not self._known and value.vars.isdisjoint(self._values)):
+        if not isinstance(value, Scalar | Index):
             return value
-        if value not in self._done:
-            if isinstance(value, Index):
-                self._done[value] = value.substitute(self._values, self)
-            else:
-                new = Scalar(value.op, value.dtype, *map(self, value.args))
-                self._done[value] = self._known.get(new, new)
-        return self._done[value]
+        if self._pending(value):
+            for part in bottom_up(value, self._pending):
+                if isinstance(part, Index):
+                    self._done[part] = part.substitute(self._values, self)
+                else:
+                    new = Scalar(part.op, part.dtype, *map(self, part.args))
+                    self._done[part] = self._known.get(new, new)
+        return self._done.get(value, value)
+
+    def _pending(self, value: Scalar | Index) -> bool:
+        return bool(self._known or not value.vars.isdisjoint(self._values)) and value not in self._done

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from abele.backends import replay
-from abele.backends.native.index import ZERO, Index, Var, loop_over, strides_of
+from abele.backends.native.index import ZERO, Index, Quotient, Var, loop_over, strides_of
 from abele.backends.native.kernel import (
     Contraction,
     Dense,
@@ -23,13 +23,15 @@ from abele.backends.native.kernel import (
     split_loops,
 )
 from abele.backends.native.lowering import Lowered
-from abele.backends.native.scalar import COMPUTED_AS, Buffer, Scalar, load, loads, total
+from abele.backends.native.scalar import COMPUTED_AS, Buffer, Scalar, load, loads, total, walk
 from abele.backends.native.target import Target
 from abele.backends.native.tensor import Assembly, Call, CallResult, Check, Map, Place, Product, Reduce, Stored, Tensor
 from abele.backends.native.tiling import possible_lanes, product_cycles
 
 #: An expression that inlines more recipes than this is stored, which bounds the size of every kernel.
 _MOST_INLINED = 40
+#: So is one that has an address with more divisions than this.
+_MOST_DIVISIONS = 16
 
 
 def schedule(lowered: Lowered, target: Target) -> list[Step]:
@@ -75,6 +77,12 @@ def _shared(tensors: Sequence[Tensor], roots: Sequence[Tensor]) -> set[Tensor]:
     return {tensor for tensor, count in uses.items() if count > 1 and not _is_view(tensor)}
 
 
+def _divisions(tensor: Tensor) -> int:
+    """The most divisions that it takes to write out one of the recipe's addresses."""
+    indices = [part for part in walk([tensor.at(loop_over(tensor.shape)[1])]) if isinstance(part, Index)]
+    return max((sum(isinstance(atom, Quotient) for atom in index.atoms()) for index in indices), default=0)
+
+
 def _order_like(values: Sequence[Scalar], variables: Sequence[Var]) -> list[int]:
     """The order of axes, outermost first, of the largest tensor that `values` read. Slots win ties."""
     live = [var for var in variables if var.size > 1]
@@ -113,6 +121,8 @@ class _Scheduler:
         self.steps: list[Step] = []
         self._shared, self._written, self._target = shared, written, target
         self._sizes: dict[Tensor, int] = {}
+        #: The recipes that are not stored, and that divide their index or inline one that does.
+        self._dividing: set[Tensor] = set()
         self._calls: dict[Tensor, HostCall] = {}
         self._dense: dict[Tensor, Dense] = {}
 
@@ -147,8 +157,12 @@ class _Scheduler:
 
     def _map(self, tensor: Map) -> None:
         size = 1 + sum(self._sizes.get(source, 0) for source in tensor.sources)
-        if tensor.order is None and tensor not in self._shared and size <= _MOST_INLINED:
+        inherits = not self._dividing.isdisjoint(tensor.sources)
+        inlined = tensor.order is None and tensor not in self._shared and size <= _MOST_INLINED
+        if inlined and not (tensor.divides and inherits and _divisions(tensor) > _MOST_DIVISIONS):
             self._sizes[tensor] = size
+            if tensor.divides or inherits:
+                self._dividing.add(tensor)
             return
         variables, index = loop_over(tensor.shape)
         value = tensor.at(index)

@@ -72,6 +72,7 @@ class Map(Tensor):
         *,
         free: bool = False,
         repeats: bool = False,
+        divides: bool = False,
         order: Sequence[int] | None = None,
     ) -> None:
         super().__init__(shape, dtype, sources)
@@ -80,6 +81,8 @@ class Map(Tensor):
         self.free = free
         #: Whether it reads its sources' elements more than once.
         self.repeats = repeats
+        #: Whether it takes remainders of its index. Each such step in a chain multiplies the length of an address.
+        self.divides = divides
         #: If given, it must lie in memory with its axes in this order, outermost first.
         self.order = order
 
@@ -162,11 +165,19 @@ def full(shape: Iterable[int], value: Any, dtype: torch.dtype) -> Tensor:
     return Map(shape, dtype, [], lambda _: scalar, free=True)
 
 
-def view(source: Tensor, shape: Iterable[int], locate: Callable[[Point], Point]) -> Tensor:
+def view(source: Tensor, shape: Iterable[int], locate: Callable[[Point], Point], divides: bool = False) -> Tensor:
     """Element `index` is element `locate(index)` of `source`."""
     shape = tuple(shape)
     repeats = math.prod(shape) > source.numel
-    return Map(shape, source.dtype, [source], lambda index: source.at(locate(index)), free=True, repeats=repeats)
+    return Map(
+        shape,
+        source.dtype,
+        [source],
+        lambda index: source.at(locate(index)),
+        free=True,
+        repeats=repeats,
+        divides=divides,
+    )
 
 
 def reshape(source: Tensor, shape: Iterable[int]) -> Tensor:
@@ -181,9 +192,11 @@ def reshape(source: Tensor, shape: Iterable[int]) -> Tensor:
             new_end, old_end = new_end + (have < need), old_end + (have > need)
         groups.append((slice(new, new_end), source.shape[old:old_end]))
         new, old = new_end, old_end
-    return view(
-        source, shape, lambda i: [j for axes, sizes in groups for j in unflatten(flatten(i[axes], shape[axes]), sizes)]
-    )
+
+    def locate(index: Point) -> Point:
+        return [i for axes, sizes in groups for i in unflatten(flatten(index[axes], shape[axes]), sizes)]
+
+    return view(source, shape, locate, divides=any(math.prod(sizes) > max(sizes, default=1) for _, sizes in groups))
 
 
 def permute(source: Tensor, order: Sequence[int]) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from abele.backends.native.costs import Lanes
 from abele.backends.native.index import ZERO, Clamped, Index, Quotient, Var, strides_of
 from abele.backends.native.kernel import Store
-from abele.backends.native.scalar import COMPUTED_AS, Buffer, Scalar
+from abele.backends.native.scalar import COMPUTED_AS, Buffer, Scalar, bottom_up
 
 _IN_MEMORY = {
     torch.float32: "f32",
@@ -167,13 +167,14 @@ class Function:
     def value(self, value: Scalar) -> str:
         if value.op == "const":
             return literal(value.args[0], value.dtype)
-        name = self._known(value)
-        if name is None:
-            scope, vector = self._scope_of(value.vars), self.is_vector(value)
-            text = self._leaf(value, scope) if value.op in ("load", "index") else self._operation(value, vector)
-            name = scope.names[value] = self.fresh("x")
-            scope.lines.append(f"const {type_of(value.dtype, vector)} {name} = {text};")
-        return name
+        if name := self._known(value):
+            return name
+        for part in bottom_up(value, lambda x: isinstance(x, Scalar) and x.op != "const" and not self._known(x)):
+            scope, vector = self._scope_of(part.vars), self.is_vector(part)
+            text = self._leaf(part, scope) if part.op in ("load", "index") else self._operation(part, vector)
+            name = scope.names[part] = self.fresh("x")
+            scope.lines.append(f"const {type_of(part.dtype, vector)} {name} = {text};")
+        return str(name)
 
     def _operation(self, value: Scalar, vector: bool) -> str:
         arguments = [(self.vector if vector else self.value)(arg) for arg in value.args if isinstance(arg, Scalar)]

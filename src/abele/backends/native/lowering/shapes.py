@@ -178,7 +178,11 @@ def _flip(out: TensorSpec, x: Tensor, axes: Sequence[int]) -> Tensor:
 @lowers(aten.repeat.default)
 def _repeat(out: TensorSpec, x: Tensor, counts: Sequence[int]) -> Tensor:
     added = len(counts) - x.ndim
-    return view(x, out.shape, lambda i: [j % n if n > 1 else ZERO for j, n in zip(i[added:], x.shape, strict=True)])
+
+    def locate(index: Point) -> Point:
+        return [i % n if n > 1 else ZERO for i, n in zip(index[added:], x.shape, strict=True)]
+
+    return view(x, out.shape, locate, divides=True)
 
 
 @lowers(aten.unfold.default)
@@ -190,11 +194,13 @@ def _unfold(out: TensorSpec, x: Tensor, axis: int, size: int, step: int) -> Tens
 
 @lowers(aten.tril.default)
 def _tril(out: TensorSpec, x: Tensor, diagonal: int = 0) -> Tensor:
+    require(abs(diagonal) < 2**31)
     return pointwise(lambda v, row, col: (col - row <= diagonal).where(v, 0), x, iota(x.shape, -2), iota(x.shape, -1))
 
 
 @lowers(aten.triu.default)
 def _triu(out: TensorSpec, x: Tensor, diagonal: int = 0) -> Tensor:
+    require(abs(diagonal) < 2**31)
     return pointwise(lambda v, row, col: (col - row >= diagonal).where(v, 0), x, iota(x.shape, -2), iota(x.shape, -1))
 
 
