@@ -1,6 +1,16 @@
 import pytest
+import torch
 
 
 @pytest.fixture(autouse=True)
 def native(monkeypatch):
     monkeypatch.setenv("ABELE_BACKEND", "native")
+
+
+@pytest.fixture
+def threads():
+    """Two threads, and a function that sets another number."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

@@ -47,11 +47,12 @@ def calls_in(function, *args):
 
 def test_functions_are_accurate_to_a_few_bits(every_width):
     names = "exp expm1 log log1p tanh erf sigmoid sqrt rsqrt floor ceil round trunc abs sign".split()  # noqa: SIM905
-    x = numbers()
+    tiny = 10 ** torch.linspace(-45, -9, 500)
+    x = torch.cat([tiny, -tiny, torch.linspace(-180, 89, 3001), 10 ** torch.linspace(2, 38.5, 200), numbers()])
     for name, ours in zip(names, traced(lambda x: [getattr(x, each)() for each in names], x), strict=True):
-        exact = getattr(x.double(), name)().float()
+        exact = x.sigmoid() if name == "sigmoid" else getattr(x.double(), name)().float()  # Torch's overflows to 0.
         torch.testing.assert_close(
-            ours, exact, rtol=6e-7, atol=1e-37, equal_nan=True, msg=lambda m, n=name: f"{n}: {m}"
+            ours, exact, rtol=6e-7, atol=1.5e-45, equal_nan=True, msg=lambda m, n=name: f"{n}: {m}"
         )
 
 

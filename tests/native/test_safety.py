@@ -1,4 +1,4 @@
-"""Bad indices, denormal numbers and failures."""
+"""Bad indices and failures."""
 
 import pytest
 import torch
@@ -41,12 +41,6 @@ def test_an_index_out_of_range_is_an_error_and_changes_no_state(name):
 def test_integer_division_by_zero_is_an_error():
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         traced(torch.floor_divide, torch.tensor([1, 2]), torch.tensor([1, 0]))
-
-
-def test_denormals_are_zero_in_native_code_only():
-    tiny = torch.full((9,), 1e-30)
-    assert not traced(lambda x: x * 1e-10, tiny)[0].any()
-    assert (tiny * 1e-10).all()
 
 
 def test_streams_are_checked_before_they_are_followed():

@@ -18,6 +18,7 @@ from abele.passes.compose import all_nodes
 from abele.passes.differentiate import MicroStep
 from abele.runtime import distributed
 from abele.runtime.collectives import Lockstep
+from abele.runtime.denormals import Flusher
 from abele.runtime.interrupts import InterruptGuard
 from abele.runtime.outputs import Deliver, Outputs, apply_mode, leading_shape, mode_of
 from abele.runtime.report import MESSAGES, UPDATES
@@ -77,6 +78,7 @@ class Loop:
             or spare * self.count * config.replicas > _MOST_SPARE_BYTES
             or (config.replicas > 1 and any(map(has_effect, nodes)))
         )
+        self.flusher = state.plan and Flusher(state.plan, state.shared)
         optimizer = state.optimizer_slots()
         self.watched = {name: self._reader(watch, optimizer) for name, watch in config.watch.items()}
 
@@ -173,6 +175,8 @@ class Loop:
             start = time.perf_counter()
             guard.whole(runner.update)
             self.seconds[UPDATES] += time.perf_counter() - start
+        if self.flusher:
+            self.flusher.flush()
         if self.broadcast:
             if self.config.distributed:
                 alike = [name for name in self.broadcast if name not in self.config.state_groups]
@@ -230,6 +234,8 @@ class Loop:
             streams.append(own)
         if self.state.buckets or self.broadcast:
             self._run_iterations(runner, streams)
+        elif self.flusher:
+            self._run_updates(runner, streams[0], self.flusher)
         else:
             for replica, own in enumerate(streams):
                 runner.stream(replica, own, count)
@@ -238,10 +244,25 @@ class Loop:
                 results[block.name] = apply_mode(block.mode, results[block.name])
         return results if device.type == "cpu" else {name: result.cpu() for name, result in results.items()}
 
+    def _run_updates(self, runner: Native, streams: Tensors, flusher: Flusher) -> None:
+        """For one replica, whose every micro-batch is an update."""
+        start = 0
+        while start < self.count:
+            left = flusher.updates_left()
+            size = min(left, self.count - start)
+            runner.stream(0, _from(start, streams), size)
+            if size == left:
+                flusher.flush()
+            start += size
+
     def _run_iterations(self, runner: Native, streams: list[Tensors]) -> None:
         size = self.config.accumulation
         with InterruptGuard() as guard:
             for start in range(0, self.count, size):
                 for replica, own in enumerate(streams):
-                    runner.stream(replica, {slot: rows[start:] for slot, rows in own.items()} if start else own, size)
+                    runner.stream(replica, _from(start, own), size)
                 self._finish_iteration(runner, guard)
+
+
+def _from(start: int, streams: Tensors) -> Tensors:
+    return {slot: rows[start:] for slot, rows in streams.items()} if start else streams

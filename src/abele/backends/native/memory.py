@@ -30,6 +30,15 @@ def _room(buffer: Buffer) -> int:
 
 
 def plan(steps: Sequence[Step], belongs: Callable[[Buffer], bool], reuse: bool = True) -> Arena:
+    # The unused lanes of a vector hold what was there before. Small integers would be denormal floats, which are slow.
+    floats = _plan(steps, lambda buffer: belongs(buffer) and buffer.dtype == torch.float32, reuse)
+    others = _plan(steps, lambda buffer: belongs(buffer) and buffer.dtype != torch.float32, reuse)
+    start = floats.size + _ALIGNMENT
+    offsets = floats.offsets | {buffer: start + offset for buffer, offset in others.offsets.items()}
+    return Arena(offsets, start + others.size + _SLACK)
+
+
+def _plan(steps: Sequence[Step], belongs: Callable[[Buffer], bool], reuse: bool) -> Arena:
     used = [[buffer for buffer in (*step.writes, *step.reads) if belongs(buffer)] for step in steps]
     last_use = {buffer: position for position, buffers in enumerate(used) for buffer in buffers}
     offsets: dict[Buffer, int] = {}
@@ -53,7 +62,7 @@ def plan(steps: Sequence[Step], belongs: Callable[[Buffer], bool], reuse: bool =
         for buffer in dict.fromkeys(buffers):
             if last_use[buffer] == position and buffer not in lasting:
                 _release(gaps, offsets[buffer], offsets[buffer] + _room(buffer))
-    return Arena(offsets, end + _SLACK)
+    return Arena(offsets, end)
 
 
 def _release(gaps: list[tuple[int, int]], start: int, stop: int) -> None:

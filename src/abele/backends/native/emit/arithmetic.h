@@ -13,6 +13,15 @@ INLINE vf32 fused(vf32 a, vf32 b, vf32 c) {
 INLINE i32 truth(bool x) { return -i32(x); }
 template <class V> INLINE vi32 truth(V x) { return convert(x, vi32); }
 
+// Whether any lane is negative, as a true one is.
+INLINE bool any(vi32 x) {
+#if AVX2
+  return __builtin_ia32_movmskps256(vf32(x));
+#else
+  return across(x, [](vi32 a, vi32 b) { return a | b; }) < 0;
+#endif
+}
+
 template <class T> INLINE T op_where(i32 chosen, T a, T b) { return chosen ? a : b; }
 template <class V> INLINE V op_where(vi32 chosen, V a, V b) {
   if constexpr (sizeof(V) == sizeof(vi32)) return chosen < 0 ? a : b;
@@ -72,34 +81,45 @@ template <class... Rest> INLINE vf32 polynomial(vf32 x, f32 highest, Rest... res
   return sum;
 }
 
-// exp(x) is 2 * half_scale * (1 + excess). Halving the scale keeps 2^128 in range.
-struct Exponential { vf32 half_scale, excess; };
-INLINE Exponential exponential(vf32 x) {
-  x = limit(x, -87.5f, 89.0f);
-  vf32 shifted = fused(x, splat(1.44269504f), splat(0x1.8p23f)), n = shifted - 0x1.8p23f;
+// exp(x) is 2^n * (1 + excess). The low bits of `exponent` hold n + bias.
+struct Exponential { vu32 exponent; vf32 excess; };
+INLINE Exponential exponential(vf32 x, int bias) {
+  const f32 whole = 0x1.8p23f + bias;
+  vf32 shifted = fused(x, splat(1.44269504f), splat(whole)), n = shifted - whole;
   vf32 r = fused(n, splat(2.12194440e-4f), fused(n, splat(-0.693359375f), x));
-  vf32 series = polynomial(r, 1 / 5040.f, 1 / 720., 1 / 120., 1 / 24., 1 / 6., 1 / 2.);
-  return {vf32((vu32(shifted) + 126) << 23), fused(series, r * r, r)};
+  vf32 series = polynomial(r, 0.00138825097f, 0.00836658012, 0.0416672006, 0.166665435, 0.49999997);
+  return {vu32(shifted), fused(series, r * r, r)};
 }
 INLINE vf32 op_exp(vf32 x) {
-  auto [half_scale, excess] = exponential(x);
-  return (excess + 1.0f) * 2.0f * half_scale;
+  // Two factors of about 2^(n / 2) reach every result, down to the denormal ones. At the lower limit both are zero.
+  auto [exponent, excess] = exponential(limit(x, -176.0f, 89.0f), 254);
+  vu32 first = exponent >> 1 << 23, second = (exponent << 23) - first;
+  return fused(excess, vf32(first), vf32(first)) * vf32(second);
 }
-INLINE vf32 op_expm1(vf32 x) {
-  auto [half_scale, excess] = exponential(x);
-  return op_abs(x) < 0x1p-26f ? x : fused(excess, half_scale, half_scale - 0.5f) * 2.0f;
+// Half of expm1(x), for x from -87.5 to 89. Halving keeps 2^128 in range.
+INLINE vf32 half_expm1(vf32 x) {
+  auto [exponent, excess] = exponential(x, 126);
+  vf32 scale = vf32(exponent << 23);
+  return fused(excess, scale, scale - 0.5f);
 }
+INLINE vf32 op_expm1(vf32 x) { return op_abs(x) < 0x1p-26f ? x : half_expm1(limit(x, -87.5f, 89.0f)) * 2.0f; }
 INLINE vf32 op_tanh(vf32 x) {
-  auto [half_scale, excess] = exponential(limit(op_abs(x), 0.0f, 10.0f) * 2.0f);
-  vf32 half = fused(excess, half_scale, half_scale - 0.5f);
+  vf32 half = half_expm1(limit(op_abs(x), 0.0f, 10.0f) * 2.0f);
   return with_sign_of(half / (half + 1.0f), x);
 }
-INLINE vf32 op_log(vf32 x) {
+// The logarithm of x * 2^shift, for an x that is positive and normal.
+INLINE vf32 normal_log(vf32 x, vi32 shift) {
   // x is m * 2^n with m within a factor of root 2 of 1, and log(m) is 2 * atanh((m - 1) / (m + 1)).
   vi32 exponent = (vi32(x) - 0x3F3504F3) >> 23;
-  vf32 m = vf32(vu32(x) - (vu32(exponent) << 23)), n = convert(exponent, vf32), s = (m - 1.0f) / (m + 1.0f);
+  vf32 m = vf32(vu32(x) - (vu32(exponent) << 23)), n = convert(exponent + shift, vf32), s = (m - 1.0f) / (m + 1.0f);
   vf32 y = fused(s * s * s, polynomial(s * s, 2 / 9.f, 2 / 7., 2 / 5., 2 / 3.), n * -2.12194440e-4f);
-  y = fused(n, splat(0.693359375f), y + 2.0f * s);
+  return fused(n, splat(0.693359375f), y + 2.0f * s);
+}
+INLINE vf32 op_log(vf32 x) {
+  if (__builtin_expect(!any((vi32(x) - 0x00800000) | (0x7F7FFFFF - vi32(x))), 1)) return normal_log(x, vi32{});
+  // The bits of a denormal number count units of 2^-149.
+  vi32 denormal = vi32(x) < 0x00800000;
+  vf32 y = normal_log(denormal ? convert(vi32(x), vf32) : x, denormal & -149);
   y = x < __builtin_inff() ? y : x;
   y = x == 0.0f ? splat(-__builtin_inff()) : y;
   return x < 0.0f ? splat(__builtin_nanf("")) : y;
@@ -114,7 +134,7 @@ INLINE vf32 op_erf(vf32 x) {
                           -5.69250639462346e-05, -7.34990630326855e-04, -2.95459980854025e-03, -1.60960333262415e-02);
   vf32 below = polynomial(square, -1.45660718464996e-05f, -2.13374055278905e-04, -1.68282697438203e-03,
                           -7.37332916720468e-03, -1.42647390514189e-02);
-  return square > 14.5f ? with_sign_of(splat(1.0f), x) : limit(x * above / below, -1.0f, 1.0f);
+  return square > 14.5f ? with_sign_of(splat(1.0f), x) : limit(x * (above / below), -1.0f, 1.0f);
 }
 
 // A divisor of zero is reported by a check of its own, so here it only must not trap.
