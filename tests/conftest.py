@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -24,3 +25,6 @@ def pytest_configure(config):
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.setdefault("ABELE_CACHE_DIR", str(config.rootpath / ".native_cache"))
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+    # A shell starts a background job with Ctrl-C ignored, which its children inherit. Several tests press it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
