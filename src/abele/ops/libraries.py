@@ -3,9 +3,9 @@
 The names and the calling convention here are those of include/abele/custom_op.h.
 """
 
+import hashlib
 import os
 import shlex
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from abele.cxx import compiler
 from abele.errors import AbeleError, CompileError
 from abele.torch_compat.operators import operator_names
 
@@ -21,6 +22,8 @@ _NAMESPACE = "abele_custom"
 _INCLUDE = Path(__file__).parent / "include"
 #: A library built with this runs on torch 2.11 and every later release.
 _OLDEST_TORCH = "0x020B000000000000"
+#: A library ends with this, and the SHA-256 of the arguments that it was built with.
+_MARK = b"\0abele arguments\0"
 
 Function = Callable[..., list[torch.Tensor]]
 
@@ -32,26 +35,36 @@ def build_op_library(
 ) -> Path:
     """Compile C++ ops into a shared library for `ctypes.cdll.LoadLibrary`, and return its absolute path.
 
-    Nothing is done if the library is newer than the sources. `$CXX` names the compiler, and `flags` go to it.
+    `$CXX` is the compiler's command, and `flags` go to it. A library that is newer than the sources is kept, unless
+    it was built with other arguments and there is a compiler to build it again.
     """
     files = [Path(source).absolute() for source in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
     target = Path(library).absolute()
     newest = max(path.stat().st_mtime for path in (*files, _INCLUDE / "abele/custom_op.h"))
-    if target.exists() and target.stat().st_mtime > newest:
-        return target
-    compiler = shlex.split(os.environ.get("CXX") or "c++")
-    if shutil.which(compiler[0]) is None:
-        raise CompileError(f"There is no C++ compiler named {compiler[0]!r}. Install one, or set CXX.")
+    recent = target.exists() and target.stat().st_mtime > newest
+    try:
+        program, *arguments = compiler(("c++", "g++", "clang++"))
+    except CompileError:
+        if recent:
+            return target
+        raise
+    stamp = _MARK + hashlib.sha256(b"\0".join(map(os.fsencode, [*arguments, *flags]))).digest()
+    if recent:
+        ending = target.read_bytes()[-len(stamp) :]
+        if ending == stamp or not ending.startswith(_MARK):
+            return target
     root = Path(torch.__file__).parent
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         output = Path(scratch, "library")
-        command = [*compiler, "-std=c++20", "-O2", "-shared", "-fPIC", f"-DTORCH_TARGET_VERSION={_OLDEST_TORCH}"]
+        command = [program, *arguments, "-std=c++20", "-O2", "-shared", "-fPIC"]
+        command += [f"-DTORCH_TARGET_VERSION={_OLDEST_TORCH}"]
         command += [f"-I{_INCLUDE}", f"-I{root / 'include'}", *map(str, files), "-o", str(output)]
         command += [f"-L{root / 'lib'}", "-Xlinker", "-rpath", "-Xlinker", str(root / "lib"), "-ltorch_cpu", *flags]
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if result.returncode:
             raise CompileError(f"Cannot build {target}:\n{shlex.join(command)}\n{result.stderr}")
+        output.write_bytes(output.read_bytes() + stamp)
         output.replace(target)
     return target
 

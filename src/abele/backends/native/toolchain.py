@@ -1,31 +1,24 @@
-"""Finds and runs the C++ compiler."""
+"""Runs the C++ compiler."""
 
 import functools
 import os
 import platform
-import shutil
+import shlex
 import signal
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
+from abele.cxx import compiler
 from abele.errors import CompileError
 
 FLAGS = (
     *("-std=c++17", "-O2", "-shared", "-fPIC", "-pipe", "-w"),
     "-march=native" if platform.machine() == "x86_64" else "-mcpu=native",
+    "-fno-fast-math",  # Whatever $CXX asks for: the kernels rely on NaN, infinity and the order of operations.
     *("-ffp-contract=off", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing", "-fno-exceptions"),
     "-fno-tree-vectorize",  # The kernels are written in vectors already.
 )
-
-
-def compiler() -> str:
-    wanted = os.environ.get("CXX")
-    for name in [wanted] if wanted else ["g++", "clang++", "c++"]:
-        if path := shutil.which(name):
-            return path
-    cause = f"CXX is {wanted!r}, which is not a program" if wanted else "No C++ compiler was found"
-    raise CompileError(f"{cause}. Install g++ or clang++, or set CXX to the path of one.")
 
 
 def _run(command: Sequence[str], source: str = "") -> str:
@@ -53,18 +46,19 @@ def _run(command: Sequence[str], source: str = "") -> str:
 
 
 @functools.cache
-def identity(path: str) -> str:
-    """The macros that the compiler predefines, which give its version and every feature of this CPU that it uses."""
-    return "\n".join(sorted(_run([path, *FLAGS, "-x", "c++", "-E", "-dM", "-"]).splitlines()))
+def identity(command: tuple[str, ...]) -> str:
+    """A compiler's arguments and its predefined macros, which give its version and the features of this CPU."""
+    macros = _run([*command, *FLAGS, "-x", "c++", "-E", "-dM", "-"]).splitlines()
+    return "\n".join([shlex.join(command[1:]), *sorted(macros)])
 
 
 def describe() -> str:
-    """The compiler's path and version, or why there is none."""
+    """The compiler's command and version, or why there is none."""
     try:
-        return f"{compiler()} ({_run([compiler(), '--version']).partition(chr(10))[0]})"
+        return f"{shlex.join(compiler())} ({_run([*compiler(), '--version']).partition(chr(10))[0]})"
     except CompileError as error:
         return f"none: {error}"
 
 
 def build(source: str, flags: Sequence[str], library: Path) -> None:
-    _run([compiler(), *FLAGS, *flags, "-x", "c++", "-", "-o", str(library)], source)
+    _run([*compiler(), *FLAGS, *flags, "-x", "c++", "-", "-o", str(library)], source)

@@ -1,0 +1,23 @@
+"""The command that runs the user's C++ compiler."""
+
+import os
+import shlex
+import shutil
+from collections.abc import Sequence
+
+from abele.errors import CompileError
+
+
+def compiler(defaults: Sequence[str] = ("g++", "clang++", "c++")) -> tuple[str, ...]:
+    """The program's path and its arguments: those in `$CXX`, or else the first of `defaults` that is installed."""
+    wanted = os.environ.get("CXX", "").strip()
+    try:
+        # A path with spaces needs no quotes when it stands alone.
+        words = [wanted] if shutil.which(wanted) else shlex.split(wanted)
+    except ValueError as error:
+        raise CompileError(f"CXX is {wanted!r}, which cannot be split into words: {error}.") from None
+    for name in words[:1] or defaults:
+        if path := shutil.which(name):
+            return (path, *words[1:])
+    cause = f"CXX is {wanted!r}, and {words[0]!r} is not a program" if words else "No C++ compiler was found"
+    raise CompileError(f"{cause}. Install g++ or clang++, or set CXX to the path of one.")
