@@ -124,6 +124,32 @@ def test_an_instance_that_raises_ends_the_run():
     assert_all_end(processes)
 
 
+@pytest.mark.parametrize("connects", ["pass", "hvd.init()"])
+def test_waiting_for_an_instance_that_ended_without_an_error_fails(connects):
+    poprun, processes = start(
+        "import horovod.torch as hvd, abele.runtime.distributed as distributed; distributed._BYSTANDER_SECONDS = 0\n"
+        f"{connects}; print('ready')\n"
+        "input() if rank == 0 else hvd.barrier()"
+    )
+    errors = poprun.communicate("\n", timeout=30)[1]
+    assert poprun.returncode == 1
+    assert "Instance 1 of 2 cannot reach" in errors
+    assert_all_end(processes)
+
+
+def test_instances_wait_for_weeks_each_time_that_they_connect():
+    program = (
+        "import torch, horovod.torch as hvd, popdist\n"
+        "for init in (popdist.init, hvd.init):\n"
+        "    init(); group = torch.distributed.group.WORLD\n"
+        "    waits = group._get_backend(torch.device('cpu')).options._timeout, group.get_group_store().timeout\n"
+        "    print(min(waits).days, int(hvd.allreduce(torch.tensor(1), op=hvd.Sum)))\n"
+        "    del group; hvd.shutdown()"
+    )
+    command = [*POPRUN, "--num-instances=2", "--tag-output=no", sys.executable, "-c", program]
+    assert subprocess.check_output(command, text=True, timeout=60).splitlines() == ["24 2"] * 4
+
+
 def test_a_killed_instance_ends_even_one_that_ignores_requests_to_stop():
     poprun, processes = start("signal.signal(signal.SIGTERM, signal.SIG_IGN); print('ready'); time.sleep(300)")
     next(p for p in processes if "-c" in p.cmdline() and p.environ()["RANK"] == "1").kill()

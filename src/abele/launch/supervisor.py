@@ -168,7 +168,9 @@ def launch(flags: argparse.Namespace) -> int:
         # Torch takes a while to load. The instances start meanwhile, and wait in the listener's queue.
         from torch.distributed import TCPStore
 
-        _store = TCPStore(
+        from abele.runtime.distributed import ENDED
+
+        store = TCPStore(
             address[0], address[1], is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
         )
         for _ in instances:
@@ -176,6 +178,7 @@ def launch(flags: argparse.Namespace) -> int:
             if isinstance(event, int) or event.process.returncode:
                 break
             finished.append(event.index)
+            store.set(ENDED, str(finished[0]))
         else:
             return 0
     finally:

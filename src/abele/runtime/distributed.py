@@ -1,11 +1,13 @@
 """The other processes of a run, on `torch.distributed`."""
 
 import atexit
+import itertools
 import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import NamedTuple
 
 import torch
@@ -15,6 +17,11 @@ from torch import Tensor
 from abele.errors import AbeleError
 
 _BYSTANDER_SECONDS = 5
+#: How long an instance waits for a live one, which may be validating. Sockets count milliseconds in 31 bits.
+_PATIENCE = timedelta(days=24)
+#: The key in the launcher's store that names an instance which has ended.
+ENDED = "abele/ended"
+_meetings = itertools.count()
 
 
 class Place(NamedTuple):
@@ -55,8 +62,23 @@ def join() -> None:
     if device().type == "cuda":
         torch.cuda.set_device(device())
     with reaching_the_others():
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device().type == "cuda" else "gloo")
+        store, index, size = next(dist.rendezvous("env://", timeout=_PATIENCE))
+        backend = "cpu:gloo,cuda:nccl" if device().type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=_meet(store, size), rank=index, world_size=size, timeout=_PATIENCE)
     atexit.register(leave)
+
+
+def _meet(store: "dist.Store", size: int) -> "dist.Store":
+    """Wait for all to arrive, and give a fresh part of the store. Until then no broken connection shows an end."""
+    ours = dist.PrefixStore(f"abele/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_meetings)}", store)
+    ours.add("arrived", 1)
+    while True:
+        ended = store.check([ENDED])
+        if ours.add("arrived", 0) >= size:
+            return ours
+        if ended:
+            raise RuntimeError(f"instance {store.get(ENDED).decode()} has ended without connecting.")
+        time.sleep(0.05)
 
 
 def leave() -> None:
