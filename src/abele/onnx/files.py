@@ -75,12 +75,12 @@ def checked_shape(shape: list[int] | tuple[int, ...], what: str = "The result") 
 
 
 def read_model(source: bytes | str | os.PathLike) -> tuple[onnx.ModelProto, Path | None]:
-    """Parse a serialised model, or the file that holds one. Also gives the folder of its external data."""
+    """Parse a serialised model, or the file that holds one. Also gives the file, by which external data is found."""
     is_file = not isinstance(source, bytes | bytearray | memoryview)
     try:
         model = onnx.ModelProto.FromString(Path(source).read_bytes() if is_file else bytes(source))  # type: ignore[arg-type]
         if model.HasField("graph"):
-            return model, Path(source).absolute().parent if is_file else None  # type: ignore[arg-type]
+            return model, Path(source).absolute() if is_file else None  # type: ignore[arg-type]
         cause = "it holds no graph"
     except (OSError, ValueError) as error:
         cause = str(error)
@@ -92,8 +92,8 @@ def read_model(source: bytes | str | os.PathLike) -> tuple[onnx.ModelProto, Path
     )
 
 
-def to_tensor(proto: TensorProto, folder: Path | None = None) -> torch.Tensor:
-    """A stored tensor's values. External data must lie under `folder`, by default the current directory."""
+def to_tensor(proto: TensorProto, origin: Path | None = None) -> torch.Tensor:
+    """A stored tensor's values. External data is found from `origin`, as by `external_path`."""
     what = f"Tensor '{proto.name}'"
     try:
         torch_dtype(proto.data_type)
@@ -101,7 +101,7 @@ def to_tensor(proto: TensorProto, folder: Path | None = None) -> torch.Tensor:
         raise AbeleError(f"{what}: {error}") from None
     checked_shape(list(proto.dims), what)
     if proto.data_location == TensorProto.EXTERNAL:
-        return from_numpy(_read_external(proto, folder))
+        return from_numpy(_read_external(proto, origin))
     count = math.prod(proto.dims)
     if proto.data_type == TensorProto.FLOAT16 and count > len(proto.int32_data) == (count + 1) // 2:
         # PopART wrote two halves to each entry, where the standard has one.
@@ -112,8 +112,8 @@ def to_tensor(proto: TensorProto, folder: Path | None = None) -> torch.Tensor:
         raise AbeleError(f"{what} does not hold the data for its shape {list(proto.dims)}: {error}") from None
 
 
-def sparse_to_tensor(proto: onnx.SparseTensorProto, folder: Path | None = None) -> torch.Tensor:
-    values, indices = to_tensor(proto.values, folder), to_tensor(proto.indices, folder)
+def sparse_to_tensor(proto: onnx.SparseTensorProto, origin: Path | None = None) -> torch.Tensor:
+    values, indices = to_tensor(proto.values, origin), to_tensor(proto.indices, origin)
     what = f"Sparse tensor '{proto.values.name}'"
     dense = torch.zeros(checked_shape(list(proto.dims), what), dtype=values.dtype)
     try:
@@ -131,27 +131,33 @@ def trust_file(path: str | os.PathLike) -> None:
     _TRUSTED.add(Path(path).resolve())
 
 
-def external_path(proto: TensorProto, folder: Path | None = None) -> Path:
-    """The file that holds a tensor's data. A model may not make us read just any file."""
+def external_path(proto: TensorProto, origin: Path | None = None) -> Path:
+    """The file that holds a tensor's data. A model may not make us read just any file.
+
+    `origin` is the model's file or its folder, by default the current one. The data must lie under that folder, or
+    beside the real file if the model's is a link, as in a model hub's cache.
+    """
     location = next((entry.value for entry in proto.external_data if entry.key == "location"), "")
     what = f"the external data of tensor '{proto.name}'"
+    origin = origin or Path.cwd()
+    folder, real = (origin.resolve(),) * 2 if origin.is_dir() else (origin.parent.resolve(), origin.resolve().parent)
     try:
-        folder = (folder or Path.cwd()).resolve()
-        path = (folder / location).resolve()
-        exists = path.is_file()
-    except (OSError, ValueError, RuntimeError):
-        exists = False
-    if not exists:
+        path = next(((home / location).resolve() for home in (folder, real) if (home / location).is_file()), None)
+    except (OSError, ValueError, RuntimeError, TypeError):
+        path = None
+    if path is None:
         raise AbeleError(
             f"Unrecognised file name '{location}' for {what}. Keep the file beside the model, in {folder}."
         )
-    if path not in _TRUSTED and not path.is_relative_to(folder):  # type: ignore[arg-type]
+    named_within = not os.path.isabs(location) and os.pardir not in Path(location).parts
+    beside_real = named_within and (path.parent == real or path == real / location)
+    if not (path in _TRUSTED or path.is_relative_to(folder) or beside_real):
         raise AbeleError(f"The file '{location}', {what}, lies outside the model's folder {folder}. Move it there.")
     return path
 
 
-def _read_external(proto: TensorProto, folder: Path | None) -> np.ndarray:
-    path, entries = external_path(proto, folder), {entry.key: entry.value for entry in proto.external_data}
+def _read_external(proto: TensorProto, origin: Path | None) -> np.ndarray:
+    path, entries = external_path(proto, origin), {entry.key: entry.value for entry in proto.external_data}
     what = f"The external data of tensor '{proto.name}', in file '{path}',"
     dtype, count = helper.tensor_dtype_to_np_dtype(proto.data_type), math.prod(proto.dims)
     size = count * dtype.itemsize
