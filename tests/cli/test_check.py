@@ -1,12 +1,18 @@
+import ast
+import itertools
 import json
+import re
 import textwrap
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import popart
 import poptorch
 from abele.cli import main
 from abele.cli.knowledge import REFUSED_CALLS
+from abele.cli.notebooks import python_of
 
 
 @pytest.fixture
@@ -164,3 +170,67 @@ def test_what_is_listed_as_refused_really_refuses(package, name):
 def test_the_case_of_a_suffix_does_not_matter(check):
     status, findings = check(a_IPYNB=notebook("import pva"), b_PY="import pva", c_CPP="#include <poplar/Graph.hpp>")
     assert (status, [finding[-2] for finding in findings]) == (1, ["missing", "missing", "port"])
+
+
+#: Each cell, and the lines in it on which `BAD` is Python that runs.
+CELLS = {
+    "pip install poptorch==3.4 'a b'": [],
+    "\n  cd ..\n": [],
+    "pip install a \\\n  b": [],
+    "time y = BAD": [1],
+    "run (BAD)": [1],
+    "ls = BAD": [1],
+    "%time y = BAD": [1],
+    "%time": [],
+    "%time !echo BAD": [],
+    "%time for i in BAD: pass\nBAD": [1, 2],
+    "if x:\n    %time f(1, \\\n  BAD)\n    BAD": [3, 4],
+    "%timeit -n 3 -r2 -qo BAD": [1],
+    "%prun -s cumulative -q BAD": [1],
+    "y = %time BAD\nt = %timeit -o z = BAD": [1, 2],
+    "a.b, c['k'] = !echo BAD's (\nBAD": [2],
+    "y = %env BAD \\\n  more\nBAD": [3],
+    "BAD?\n??BAD\n%time?\npoptorch.*Model*?\nBAD  # why?": [5],
+    "!echo '''\nBAD\n!echo '''": [2],
+    "s = '''\n%time BAD\n!ls \\\n'''\nBAD": [5],
+    "y = (1\n!= BAD\n% BAD)\nz = 7 \\\n% BAD": [2, 3, 5],
+    "# a \\\n!ls\nBAD": [3],
+    "await BAD\nasync with BAD: pass": [1, 2],
+    "\n\n%%time\n\nBAD": [5],
+    "%%timeit -n 1 y = BAD\nBAD": [1, 2],
+    "%%capture out\n%%time\n  %time BAD": [3],
+    "%%capture\npip install BAD": [],
+    "%%capture\n%%bash\necho BAD": [],
+    "%%timeline\nBAD is here": [],
+    "%%script python3\nBAD": [2],
+    "%%writefile -a 'my model.py'\r\nBAD\r\nBAD": [2, 3],
+    "%%writefile a.py.txt\nBAD is here": [],
+    ">>> if x:\n...     BAD": [2],
+    "In [3]: if x:\n   ...:     BAD": [2],
+    "    x = 1\n    BAD": [2],
+}
+
+
+@pytest.mark.parametrize("cell", CELLS)
+def test_cells_are_read_as_ipython_reads_them(check, cell):
+    _, findings = check(a_ipynb=notebook("import poptorch", cell.replace("BAD", "poptorch.nonsense")))
+    assert findings == [(3, line, "missing", "poptorch.nonsense") for line in CELLS[cell]]
+
+
+@given(st.lists(st.sampled_from([cell for cell in CELLS if re.match(r"%\w|if|y =|!|s =|BAD", cell)]), min_size=1))
+def test_lines_keep_their_numbers_in_any_mix_of_magics(parts):
+    starts = itertools.accumulate((part.count("\n") + 1 for part in parts), initial=0)
+    expected = [start + line for start, part in zip(starts, parts, strict=False) for line in CELLS[part]]
+    tree = ast.parse(python_of("\n".join(parts)))
+    assert sorted(node.lineno for node in ast.walk(tree) if getattr(node, "id", "") == "BAD") == expected
+
+
+@pytest.mark.parametrize(("cell", "line"), [("x = 1\npip install y", 2), ("pop install y", 1), ("\n%time f(:", 2)])
+def test_what_ipython_cannot_read_is_unreadable(check, cell, line):
+    assert [finding[:3] for finding in check(a_ipynb=notebook(cell))[1]] == [(2, line, "unreadable")]
+
+
+def test_other_languages_in_notebooks(check):
+    in_r = json.loads(notebook("x <- c(1:3) %in% y")) | {"metadata": {"kernelspec": {"language": "R"}}}
+    _, findings = check(a_ipynb=json.dumps(in_r), b_ipynb=notebook("%%writefile op.cpp\n#include <popart/op.hpp>"))
+    assert findings == [(2, 2, "port", "C++ that includes popart/op.hpp")]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from abele.cli import sources
+from abele.cli import notebooks, sources
 from abele.cli.findings import Finding, Kind
 from abele.cli.knowledge import PORTING
 from abele.cli.python_code import FileChecker, OpKey
@@ -43,28 +43,31 @@ class _Project:
     def read(self, path: Path) -> None:
         content = path.read_bytes()
         if path.suffix.lower() in sources.CPP_SUFFIXES:
-            self._read_cpp(str(path), content)
+            self._read_cpp(str(path), None, content)
             return
         checker = FileChecker()
         cells: Iterable[tuple[int | None, str]] = (
-            sources.code_cells(content) if path.suffix.lower() == ".ipynb" else [(None, "")]
+            notebooks.code_cells(content) if path.suffix.lower() == ".ipynb" else [(None, "")]
         )
         for cell, text in cells:
+            if notebooks.written_suffix(text) in sources.CPP_SUFFIXES:
+                self._read_cpp(str(path), cell, text.encode(errors="replace"))
+                continue
             try:
-                notes = checker.check(sources.parse_cell(text) if cell else sources.parse(content))
+                notes = checker.check(sources.parse(notebooks.python_of(text) if cell else content))
             except _UNREADABLE as error:
                 self.unreadable(str(path), cell, error)
             else:
                 self.findings += [(Finding(str(path), cell, *note), checker.ops.get(note)) for note in notes]
         self.registered |= checker.registered
 
-    def _read_cpp(self, file: str, content: bytes) -> None:
+    def _read_cpp(self, file: str, cell: int | None, content: bytes) -> None:
         for domain, name, version in _CPP_OP.findall(content):
             self.registered.add((domain.decode() or None, name.decode(), int(version)))
         if header := _POPLAR_HEADER.search(content):
             line = len(content[: header.end()].splitlines())
             name = f"C++ that includes {header[1].decode()}"
-            self.findings.append((Finding(file, None, line, Kind.PORT, name, f"It needs Poplar. {PORTING}"), None))
+            self.findings.append((Finding(file, cell, line, Kind.PORT, name, f"It needs Poplar. {PORTING}"), None))
 
     def unreadable(self, file: str, cell: int | None, error: BaseException) -> None:
         reason = getattr(error, "msg", None) or getattr(error, "strerror", None) or str(error) or "nested too deeply"
