@@ -1,6 +1,7 @@
 """Options from text. A setting is a chain of calls on literal values; it is interpreted here, never executed."""
 
 import ast
+import difflib
 import json
 import operator
 import os
@@ -12,8 +13,9 @@ import torch
 from abele.fates import nearest
 from abele.frontends.poptorch import enums, strategies
 from abele.frontends.poptorch.errors import ConfigFileError, Error
+from abele.frontends.poptorch.option_fates import OPTIONS
 from abele.frontends.poptorch.option_groups import TensorLocationSettings
-from abele.frontends.poptorch.settings import Freezable
+from abele.frontends.poptorch.settings import Freezable, Settings
 
 _ENUMS = {name: kind for name, kind in vars(enums).items() if getattr(kind, "__module__", "") == enums.__name__}
 _CLASSES = (
@@ -31,6 +33,7 @@ _MODULES: dict[str, dict[str, Any]] = {
 }
 _ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
 _ARITHMETIC[ast.FloorDiv] = operator.floordiv
+_FORM = "Each line must set one option, as in deviceIterations(4)."
 _BAD_SETTING = (AssertionError, LookupError, TypeError, ValueError, ArithmeticError, RecursionError, Error)
 
 
@@ -51,7 +54,8 @@ def apply_file(options: Freezable, path: str | os.PathLike[str]) -> None:
     try:
         statements = ast.parse("\n".join(lines)).body
     except SyntaxError as error:
-        raise refuse("SyntaxError", min(error.lineno or 1, len(lines)), error.msg) from None
+        number = min(error.lineno or 1, len(lines))
+        raise refuse("SyntaxError", number, f"{error.msg}. {_FORM}") from None
     except (RecursionError, MemoryError):
         raise ConfigFileError(f"{name} is nested too deeply to be a file of options.") from None
 
@@ -91,11 +95,25 @@ def _apply(statement: ast.stmt, options: Any) -> None:
         case ast.Expr(ast.Call() as call):
             _evaluate(call, options)
         case ast.Assign([ast.Name(name)], value):
-            options.set(**{name: _evaluate(value)})
+            _assign(options, name, value)
         case ast.Assign([ast.Attribute(owner, name)], value):
-            _member(_evaluate(owner, options), "set")(**{name: _evaluate(value)})
+            _assign(_evaluate(owner, options), name, value)
         case _:
-            raise ValueError("each line must set one option, as in deviceIterations(4).")
+            raise ValueError(_FORM)
+
+
+def _assign(owner: Any, name: str, value: ast.expr) -> None:
+    if not (isinstance(owner, Settings) and owner.exists(name)):
+        setter = _nearest_setter(name)
+        hint = f"Write {setter}({ast.unparse(value)})." if setter else _FORM
+        raise ValueError(f"'{name}' cannot be assigned. {hint}")
+    owner.set(**{name: _evaluate(value)})
+
+
+def _nearest_setter(name: str) -> str | None:
+    """The full name of the setter most like `name`, in whichever group of options it is."""
+    setters = {path.rpartition(".")[2].lower(): path for path in OPTIONS}
+    return next((setters[match] for match in difflib.get_close_matches(name.lower(), setters, 1, 0.7)), None)
 
 
 def _evaluate(node: ast.expr, options: Any = None) -> Any:
@@ -144,5 +162,7 @@ def _member(owner: Any, name: str) -> Any:
     else:
         members = {}
     if name not in members:
-        raise ValueError(f"there is no option or value named '{name}' here.{nearest(name, members)}")
+        setter = _nearest_setter(name) if isinstance(owner, Settings) else None
+        hint = f" Did you mean '{setter}'?" if setter else nearest(name, members)
+        raise ValueError(f"there is no option or value named '{name}' here.{hint}")
     return members[name]
