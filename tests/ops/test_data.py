@@ -1,8 +1,12 @@
 import gc
 import multiprocessing
 import os
+import subprocess
+import sys
+import threading
 import time
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -131,3 +135,97 @@ def test_a_dataset_that_cannot_start_is_reported_at_once():
         poptorch.DataLoader(poptorch.Options(), Failing(lambda: 1 / 0, 0), mode=Mode.Async)
     with pytest.raises(poptorch.Error, match="empty"):
         poptorch.DataLoader(poptorch.Options(), range(3), 4, mode=Mode.Async)
+
+
+class Rows(Dataset):
+    """Notes in which process it was unpickled."""
+
+    unpickled_in = 0
+
+    def __init__(self, rows, extra=None):
+        self.rows, self.extra = rows, extra
+
+    def __setstate__(self, state):
+        vars(self).update(state, unpickled_in=os.getpid())
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index], self.unpickled_in == os.getpid()
+
+    def start(self, worker):
+        self.rows = [row + 100 for row in self.rows]
+
+
+class Addresses(Rows):
+    def __getitem__(self, index):
+        return np.asarray(self.rows[index]).ctypes.data
+
+
+class NeverLoads:
+    def __reduce__(self):
+        return int, ("not a number",)
+
+
+def read(dataset, **arguments):
+    loader = poptorch.DataLoader(poptorch.Options(), dataset, len(dataset), mode=Mode.Async, **arguments)
+    [(rows, copied)] = loader
+    return rows.tolist(), bool(copied.all())
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("change", [np.fliplr, np.rot90, lambda rows: rows.astype(">i4")])
+def test_workers_read_a_pickled_copy(change, workers):
+    rows = change(np.arange(6).reshape(3, 2))
+    assert read(Rows(rows), num_workers=workers) == (rows.tolist(), True)
+
+
+def test_a_method_given_as_worker_init_fn_belongs_to_the_copy():
+    dataset = Rows([1, 2])
+    assert read(dataset, num_workers=1, worker_init_fn=dataset.start) == ([101, 102], True)
+    assert read(dataset, num_workers=1, worker_init_fn=lambda worker: dataset.start(worker))[0] == [101, 102]
+
+
+@pytest.mark.parametrize("extra", [threading.Lock(), lambda: 0, NeverLoads()])
+def test_what_cannot_be_pickled_is_read_as_it_is(extra):
+    assert read(Rows([1, 2], extra)) == ([1, 2], False)
+
+
+def test_the_fork_strategy_makes_no_copy():
+    assert read(Rows([1, 2]), async_options={"sharing_strategy": poptorch.SharingStrategy.Fork}) == ([1, 2], False)
+
+
+def test_bulk_data_is_not_copied(tmp_path):
+    windows = np.lib.stride_tricks.sliding_window_view(np.ones(9), 4)
+    mapped = np.memmap(tmp_path / "rows", mode="w+", shape=(4, 4))[::2]
+    dataset = Addresses([torch.ones(3), np.ones(3), windows, mapped, multiprocessing.RawArray("i", 3)])
+    loader = poptorch.DataLoader(poptorch.Options(), dataset, 5, mode=Mode.Async)
+    assert epoch(loader) == [[dataset[index] for index in range(5)]]
+
+
+@pytest.mark.parametrize("persistent", [True, False])
+def test_dropping_a_loader_stops_its_workers_without_the_cycle_collector(persistent):
+    gc.disable()
+    try:
+        loader = poptorch.DataLoader(
+            poptorch.Options(), range(99), num_workers=1, persistent_workers=persistent, mode=Mode.Async
+        )
+        assert multiprocessing.active_children()
+        del loader
+        assert not multiprocessing.active_children()
+    finally:
+        gc.enable()
+
+
+def test_loaders_that_live_until_exit_end_in_silence():
+    program = (
+        "import poptorch, torch\n"
+        "class Data(torch.utils.data.Dataset):\n"
+        "    __len__, __getitem__ = lambda self: 9, lambda self, index: index\n"
+        "loaders = [poptorch.DataLoader(poptorch.Options(), Data(), mode=mode) for mode in poptorch.DataLoaderMode]\n"
+        "torch.kept = accessor = poptorch.AsynchronousDataAccessor(Data())\n"
+        "print([int(next(iter(loader))) for loader in (*loaders, accessor)])"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "[0, 0, 0, 0]\n", "")

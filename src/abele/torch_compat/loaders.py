@@ -1,6 +1,7 @@
 """The worker processes of torch's DataLoader."""
 
 import copy
+import weakref
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -12,22 +13,18 @@ def with_own_workers(loader: DataLoader, prefetch: int) -> DataLoader:
     vars(twin).update(_iterator=None, prefetch_factor=max(prefetch, loader.prefetch_factor or 1))
     if loader.num_workers == 0:
         vars(twin).update(num_workers=1, persistent_workers=True, worker_init_fn=None)
-    start = twin._get_iterator
+    # Without a cycle, the workers end as soon as the loader is dropped, by torch's own finalizer.
+    start: Any = weakref.WeakMethod(twin._get_iterator)
     # Torch only keeps hold of persistent workers, and we must be able to stop the others too.
     started: list[Any] = []
     vars(twin)["_started"] = started
 
     def remember() -> Any:
-        started[:] = [start()]
+        started[:] = [start()()]
         return started[0]
 
     vars(twin)["_get_iterator"] = remember
     return twin
-
-
-def worker_ids(loader: DataLoader) -> list[int]:
-    """The process ids of the workers of a loader from `with_own_workers`."""
-    return [worker.pid for iterator in vars(loader)["_started"] for worker in iterator._workers]
 
 
 def stop_workers(loader: DataLoader) -> None:

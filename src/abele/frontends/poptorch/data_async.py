@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from abele.frontends.poptorch.data_batches import rebatched
+from abele.frontends.poptorch.data_copies import read_from_a_copy
 from abele.frontends.poptorch.enums import SharingStrategy
 from abele.frontends.poptorch.errors import Error
 from abele.frontends.poptorch.log import logger
-from abele.torch_compat.loaders import stop_workers, with_own_workers, worker_ids
+from abele.torch_compat.loaders import stop_workers, with_own_workers
 
 
 class AsynchronousDataAccessor:
@@ -19,8 +20,9 @@ class AsynchronousDataAccessor:
 
     A data loader's own workers do the reading, and one worker is started for anything that has none. At least
     `buffer_size` batches are kept ready. `rebatched_size` regroups the rows into batches of that size.
-    `miss_sleep_time_in_ms`, `load_indefinitely`, `early_preload` and `sharing_strategy` tuned the SDK's ring buffer
-    and have no effect: reading starts at once, and every epoch starts from the beginning.
+    Workers read a pickled copy of the dataset, unless `sharing_strategy` is `Fork` or it cannot be pickled.
+    `miss_sleep_time_in_ms`, `load_indefinitely` and `early_preload` tuned the SDK's ring buffer and have no effect:
+    reading starts at once, and every epoch starts from the beginning.
     """
 
     def __init__(
@@ -33,7 +35,6 @@ class AsynchronousDataAccessor:
         sharing_strategy: SharingStrategy = SharingStrategy.ForkServer,
         rebatched_size: int | None = None,
     ) -> None:
-        self._loader: Any = None
         if getattr(dataset, "_accessor", None) is not None:
             raise Error(
                 "The DataLoader already uses an AsynchronousDataAccessor internally. "
@@ -45,7 +46,9 @@ class AsynchronousDataAccessor:
         self._drop_last = getattr(dataset, "rebatched_drop_last", True)
         if not isinstance(dataset, torch.utils.data.DataLoader):
             dataset = torch.utils.data.DataLoader(_Items(dataset), batch_size=None, collate_fn=_unchanged)
-        self._loader = with_own_workers(dataset, math.ceil(buffer_size / max(1, dataset.num_workers)))
+        self._loader: Any = with_own_workers(dataset, math.ceil(buffer_size / max(1, dataset.num_workers)))
+        if sharing_strategy != SharingStrategy.Fork:
+            read_from_a_copy(self._loader)
         self._batches = self._start_early()
         self._fresh = True
 
@@ -53,11 +56,9 @@ class AsynchronousDataAccessor:
         """Wait for the first batch, so that a dataset that cannot be read is reported where it was given."""
         try:
             batches = iter(self._loader)
-            logger.debug("AsynchronousDataAccessor worker process: %s", ", ".join(map(str, worker_ids(self._loader))))
             first = list(itertools.islice(batches, 1))
         except Exception as error:
             self.terminate()
-            logger.error("%s", error)
             raise Error(f"AsynchronousDataAccessor worker thread failed to start: {_last_line(error)}") from error
         if not first:
             self.terminate()
@@ -72,12 +73,8 @@ class AsynchronousDataAccessor:
 
     def terminate(self) -> None:
         """Stop the workers. Iterating again starts new ones."""
-        if self._loader is not None:
-            stop_workers(self._loader)
+        stop_workers(self._loader)
         self._batches, self._fresh = iter(()), False
-
-    def __del__(self) -> None:
-        self.terminate()
 
     def __len__(self) -> int:
         loader = self._loader
