@@ -15,6 +15,11 @@ _HONOURED = [
         enums.ReductionType.Sum,
         "How the gradients of micro-batches and replicas are combined.",
     ),
+    honoured(
+        "meanAccumulationAndReplicationReductionStrategy",
+        enums.MeanReductionStrategy.Post,
+        "For a weight with groups of replicas, `Running` divides by the group and `Post` by all replicas.",
+    ),
     honoured("enableReplicatedGraphs", False, "Turns `replicatedGraphCount` on."),
     honoured("replicatedGraphCount", 1, "Replicas in this process."),
     honoured("enableDistributedReplicatedGraphs", False, "There are more replicas in other processes."),
@@ -63,11 +68,6 @@ _INERT_WITH_NOTE = [
     inert("enableNonStableSoftmax", False, "Softmax always takes the stable form."),
     inert("enableStableNorm", False, "Normalisation always takes the stable form."),
     inert("ensureFp32LossScaleTensor", False, "The loss scale is always kept in float32 or wider."),
-    inert(
-        "meanAccumulationAndReplicationReductionStrategy",
-        enums.MeanReductionStrategy.Post,
-        "Both strategies give the same mean.",
-    ),
     inert("engineOptions", {}, "A name without a family, such as `debug.` or `opt.`, is an error."),
     inert("instrumentWithHardwareCycleCounter", False, "There are no IPU cycles to count: `getCycleCount` refuses."),
     inert("customCodelets", [], "Poplar codelets are never compiled. Register the op with Abele instead."),

@@ -96,6 +96,8 @@ class StepConfig:
     broadcast_buffers: bool = False
     #: State with one value for each group of replicas, stacked along a leading dimension.
     state_groups: Mapping[str, Grouping] = field(default_factory=dict)
+    #: Whether the mean gradient of such state is taken over its group. If not, its sum is divided by all replicas.
+    mean_by_group: bool = False
     #: Inputs with one value for each group of replicas.
     input_groups: Mapping[str, Grouping] = field(default_factory=dict)
     #: Whether other processes hold `replicas` more replicas each.

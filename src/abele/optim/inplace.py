@@ -59,7 +59,7 @@ class InPlaceUpdate:
     def _run_kernels(self, plan: Plan, gradients: Tensors) -> None:
         spec = plan.spec
         unscale = 1 / (min(spec.loss_scaling, plan.scale_limit or spec.loss_scaling) * plan.divisor)
-        if spec.clips:
+        if spec.clips or plan.own_divisors:
             factors = plan.gradient_factors(self.slots, gradients, torch.tensor(unscale, dtype=torch.float64))
             gradients = {name: g * float(factors.get(name, unscale)) for name, g in gradients.items()}
         elif unscale != 1:

@@ -47,46 +47,52 @@ class Cohort(NamedTuple):
         return state_slot("step", self.weights[0])
 
 
+class Norm(NamedTuple):
+    """The joint norm of the gradients that one replica holds under a clip, and those of them that it shrinks."""
+
+    measured: list[str]
+    shrunk: list[str]
+
+
 @dataclass
 class Plan:
     """Which slots an optimizer keeps, and how one update changes them."""
 
     spec: OptimizerSpec
     cohorts: list[Cohort]
-    #: The weights under each of the spec's clips.
-    clipped: list[list[str]]
-    #: What a sum of gradients is divided by.
+    #: The norms under each of the spec's clips.
+    norms: list[list[Norm]]
+    #: What a sum of gradients is divided by, and the weights that have a divisor of their own.
     divisor: int
+    own_divisors: Mapping[str, int]
     scale_limit: float | None
 
     @classmethod
     def make(
         cls,
         spec: OptimizerSpec,
-        copies: Mapping[str, Sequence[str]],
+        held: Mapping[str, Sequence[str]],
         ages: Mapping[str, Hashable],
         divisor: int,
+        divisors: Mapping[str, int],
         scale_limit: float | None,
     ) -> "Plan":
-        """`copies` names the tensors that hold each trained weight. Weights whose `ages` differ count steps apart."""
+        """For each trained weight, `held` names the copy on each replica. Weights whose `ages` differ count steps
+        apart, and those in `divisors` do not take the common `divisor`."""
         cohorts = []
         for number, group in enumerate(spec.groups):
             by_age: dict[Hashable, list[str]] = {}
             for weight in group.weights:
-                if weight in copies:
-                    by_age.setdefault(ages.get(weight, 0), []).extend(copies[weight])
+                if weight in held:
+                    by_age.setdefault(ages.get(weight, 0), []).extend(dict.fromkeys(held[weight]))
             kinds = RULES[spec.rule].kinds(spec, group)
             cohorts += [Cohort(number, group, kinds, weights) for weights in by_age.values()]
-        clipped = [
-            [copy for weight in (copies if clip.weights is None else clip.weights) for copy in copies.get(weight, ())]
+        norms = [
+            _norms([held[weight] for weight in (held if clip.weights is None else clip.weights) if weight in held])
             for clip in spec.clips
         ]
-        return cls(spec, cohorts, clipped, divisor, scale_limit)
-
-    @property
-    def counts_steps(self) -> bool:
-        """Whether the number of past updates enters the formula."""
-        return self.spec.bias_correction and self.spec.rule in ("adam", "adamax", "lamb")
+        own = {copy: count for weight, count in divisors.items() for copy in held.get(weight, ())}
+        return cls(spec, cohorts, norms, divisor, own, scale_limit)
 
     def fits(self, spec: OptimizerSpec) -> bool:
         """Whether new values in the slots are enough to turn this optimizer into `spec`."""
@@ -118,21 +124,21 @@ class Plan:
     def only(self, weights: Mapping[str, Tensor]) -> "Plan":
         """The plan without the cohorts that got no gradient."""
         cohorts = [cohort for cohort in self.cohorts if cohort.weights[0] in weights]
-        clipped = [[name for name in names if name in weights] for names in self.clipped]
-        return dataclasses.replace(self, cohorts=cohorts, clipped=clipped)
+        return dataclasses.replace(self, cohorts=cohorts)
 
     def gradient_factors(self, slots: Mapping[str, Tensor], sums: Tensors, unscale: Tensor) -> Tensors:
-        """For each clipped weight, what turns the sum of its scaled gradients into the gradient to step along."""
-        factors: Tensors = {}
-        for number, names in enumerate(self.clipped):
-            if not names:
-                continue
-            squares = [(real(sums[name].to(widened(sums[name].dtype))) ** 2).sum().double() for name in names]
-            squares = [square * factors.get(name, unscale) ** 2 for name, square in zip(names, squares, strict=True)]
-            norm, most = torch.stack(squares).sum().sqrt(), slots[f"hyper/clip/{number}"]
-            shrink = torch.where(norm <= most, 1.0, most / norm)
-            shared = shrink * unscale
-            factors |= {name: factors[name] * shrink if name in factors else shared for name in names}
+        """What turns a sum of scaled gradients into the gradient to step along, where that is not `unscale`."""
+        factors = {name: unscale * (self.divisor / count) for name, count in self.own_divisors.items()}
+        for number, norms in enumerate(self.norms):
+            names = [name for norm in norms for name in norm.shrunk if name in sums]
+            squares = {name: (real(sums[name].to(widened(sums[name].dtype))) ** 2).sum().double() for name in names}
+            squares = {name: square * factors.get(name, unscale) ** 2 for name, square in squares.items()}
+            for measured, shrunk in norms:
+                if parts := [squares[name] for name in measured if name in sums]:
+                    norm, most = torch.stack(parts).sum().sqrt(), slots[f"hyper/clip/{number}"]
+                    shrink = torch.where(norm <= most, 1.0, most / norm)
+                    shared = shrink * unscale
+                    factors |= {name: factors[name] * shrink if name in factors else shared for name in shrunk}
         return factors
 
     def update(self, slots: Mapping[str, Tensor], sums: Tensors) -> Iterator[tuple[str, Tensor]]:
@@ -182,3 +188,13 @@ class Plan:
         if spec.auto_scale and finite is not None:
             counts = sums[scaling.HISTOGRAM]
             yield from scaling.next_scale(slots, counts, finite, spec.auto_scale, self.scale_limit).items()
+
+
+def _norms(held: list[Sequence[str]]) -> list[Norm]:
+    """Each replica clips what it holds. A copy that several share follows the first of them, and so stays one."""
+    norms, seen = [], set[str]()
+    for copies in zip(*held, strict=True):
+        if new := [copy for copy in dict.fromkeys(copies) if copy not in seen]:
+            norms.append(Norm(list(copies), new))
+            seen.update(new)
+    return norms

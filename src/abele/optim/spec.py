@@ -78,6 +78,11 @@ class OptimizerSpec:
     def weights(self) -> list[str]:
         return [weight for group in self.groups for weight in group.weights]
 
+    @property
+    def counts_steps(self) -> bool:
+        """Whether the number of past updates enters the formula."""
+        return self.bias_correction and self.rule in ("adam", "adamax", "lamb")
+
     def values_of(self, group: Group) -> dict[str, float]:
         return DEFAULTS[self.rule] | dict(group.values)
 

@@ -101,7 +101,46 @@ def all_reduce(x: Tensor, op: str = "add", grouping: Grouping | None = None) -> 
 
 def reduce_scatter(x: Tensor, op: str = "add", grouping: Grouping | None = None) -> Tensor:
     """This replica's share of the flattened reduction, which is padded with zeros to divide evenly."""
-    size, stride = grouping or Grouping(replica_count())
-    share = math.ceil(x.numel() / size)
-    whole = torch.nn.functional.pad(all_reduce(x, op, grouping).flatten(), (0, share * size - x.numel()))
-    return whole.view(size, share).index_select(0, (replica_index() // stride % size).view(1))[0]
+    grouping = grouping or Grouping(replica_count())
+    return _own_row(_shards(all_reduce(x, op, grouping), grouping), grouping)
+
+
+# `split` and `join` go between a tensor that a group's replicas all hold and its shards, so each is the other's
+# gradient. Nothing is summed: every replica's loss counts as a copy of the same one.
+
+
+def split(x: Tensor, grouping: Grouping) -> Tensor:
+    """This replica's share of its own flattened `x`, which is padded with zeros to divide evenly."""
+    return _Split.apply(_shards(x, grouping), grouping)
+
+
+def join(x: Tensor, grouping: Grouping) -> Tensor:
+    """The `x` of each replica in this one's group, flattened end to end."""
+    is_own = torch.arange(grouping.size, device=x.device) == _rank(grouping)
+    return torch.where(is_own[:, None], x.reshape(1, -1), all_gather(x.detach().flatten(), grouping)).flatten()
+
+
+class _Split(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, shards: Tensor, grouping: Grouping) -> Tensor:
+        ctx.place, ctx.grouping = (replica_count(), replica_index()), grouping
+        return _own_row(shards, grouping).clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        with replicas(*ctx.place):
+            return all_gather(gradients[0], ctx.grouping), None
+
+
+def _shards(x: Tensor, grouping: Grouping) -> Tensor:
+    share = math.ceil(x.numel() / grouping.size)
+    return torch.nn.functional.pad(x.flatten(), (0, share * grouping.size - x.numel())).view(grouping.size, share)
+
+
+def _rank(grouping: Grouping) -> Tensor:
+    """This replica's place in its group."""
+    return replica_index() // grouping.stride % grouping.size
+
+
+def _own_row(rows: Tensor, grouping: Grouping) -> Tensor:
+    return rows.index_select(0, _rank(grouping).view(1))[0]

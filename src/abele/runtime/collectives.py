@@ -10,14 +10,26 @@ from abele.errors import AbeleError
 from abele.passes.collectives import (
     all_gather,
     all_reduce,
+    join,
     meeting,
     reduce_scatter,
     replica_count,
     replica_index,
     replicas,
+    split,
 )
 
-__all__ = ["Lockstep", "all_gather", "all_reduce", "reduce_scatter", "replica_count", "replica_index", "replicas"]
+__all__ = [
+    "Lockstep",
+    "all_gather",
+    "all_reduce",
+    "join",
+    "reduce_scatter",
+    "replica_count",
+    "replica_index",
+    "replicas",
+    "split",
+]
 
 
 class Lockstep:

@@ -64,6 +64,8 @@ class Engine:
         self.lock = threading.RLock()
         self._calls, self._seconds = 0, defaultdict[str, float](float)
         self._joined = not config.distributed
+        #: The optimizer state of weights that are not being trained, kept on the host for when they are again.
+        self._resting: dict[str, Tensors] = {}
         self._check(model.state)
         with self._own_tensors():
             self.step = step or self._trace({name: TensorSpec.of(t) for name, t in model.state.items()}, optimizer)
@@ -126,12 +128,15 @@ class Engine:
     def _plan(self, ages: Mapping[str, Hashable]) -> None:
         config, step, state = self.config, self.step, self.state
         if self.optimizer:
-            batches = config.accumulation * config.replicas * self.place.size
+            replicas, is_mean = config.replicas * self.place.size, config.reduction == "mean"
+            batches = config.accumulation * replicas
+            groups = config.state_groups if is_mean and config.mean_by_group else {}
             plan = Plan.make(
                 self.optimizer,
-                {name: state.copies(name) for name in step.trained},
+                {name: state.held(name, replicas) for name in step.trained},
                 ages if step.routine else {name: name for name in step.trained},
-                batches if config.reduction == "mean" else 1,
+                batches if is_mean else 1,
+                {name: config.accumulation * grouping.size for name, grouping in groups.items()},
                 step.scale_limit,
             )
             watched = any(watch.kind == "accum" for watch in config.watch.values())
@@ -328,20 +333,31 @@ class Engine:
         with self._own_tensors(), InterruptGuard() as guard:
             guard.whole(write)
 
-    def read_optimizer_state(self) -> dict[str, Tensors]:
+    def read_optimizer_state(self, whole: bool = False) -> dict[str, Tensors]:
+        """What the next update reads. The `whole` state also has every count of updates, and the weights that rest."""
         with self._own_tensors():
-            return self.state.read_optimizer()
+            resting = self._resting if whole else {}
+            copies = {name: {kind: t.clone() for kind, t in kinds.items()} for name, kinds in resting.items()}
+            return self.state.read_optimizer(all_steps=whole) | copies
 
     def write_optimizer_state(self, values: Mapping[str, Mapping[str, Tensor]], complete: bool = False) -> None:
         """If the values are `complete`, whatever they leave out starts again as before the first update."""
         with self._own_tensors():
+            untrained = self.state.specs.keys() - set(self.trained)
+            resting = {name: kinds for name, kinds in values.items() if name in untrained}
+            values = {name: kinds for name, kinds in values.items() if name not in untrained}
+            for name, kinds in resting.items():
+                self.state.check_resting(name, kinds)
             self.state.optimizer_writes(values)
             self.version += 1
             if complete:
                 self.state.restart_optimizer()
+                self._resting = {}
+            for name, kinds in resting.items():
+                self._resting[name] = {kind: t.detach().to("cpu", copy=True) for kind, t in kinds.items()}
             steps = {name: float(kinds["step"].max()) for name, kinds in values.items() if "step" in kinds}
             if steps and self._splits_a_cohort(steps):
-                old = self.state.read_optimizer()
+                old = self.state.read_optimizer(all_steps=True)
                 self._plan(_steps(old) | steps)
                 self._put_optimizer_state(old)
             self._put_optimizer_state(values)
@@ -349,7 +365,7 @@ class Engine:
     def _splits_a_cohort(self, steps: dict[str, float]) -> bool:
         """Whether weights that share a step count are being given different ones."""
         counts: dict[str, set[float]] = {}
-        for name, kinds in self.state.optimizer_slots().items():
+        for name, kinds in self.state.optimizer_slots(all_steps=True).items():
             if "step" in kinds:
                 slot = kinds["step"][0]
                 counts.setdefault(slot, set()).add(steps.get(name, float(self.state.shared[slot])))
@@ -378,7 +394,7 @@ class Engine:
     def _replace_optimizer(self, old: OptimizerSpec, new: OptimizerSpec) -> None:
         with self._own_tensors():
             same_formula = (old.rule, old.scaled_state) == (new.rule, new.scaled_state)
-            kept = self.state.read_optimizer() if same_formula else {}
+            kept = self.read_optimizer_state(whole=True) if same_formula else {}
             if set(old.weights) != set(new.weights) or old.auto_scale != new.auto_scale:
                 self.step = self._trace(self.state.specs, new)
                 before, self.optimizer = self.state, new
@@ -387,10 +403,11 @@ class Engine:
             else:
                 self.optimizer = new
                 self._plan(_steps(kept))
-            slots = self.state.optimizer_slots()
+            slots = self.state.optimizer_slots(all_steps=True)
             self._put_optimizer_state(
                 {name: {k: v for k, v in kinds.items() if k in slots.get(name, {})} for name, kinds in kept.items()}
             )
+            self._resting = {name: kinds for name, kinds in kept.items() if name and name not in slots}
             self.version += 1
 
     def seed(self, seed: int) -> None:

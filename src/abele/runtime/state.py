@@ -64,6 +64,11 @@ class DeviceState:
         grouping = self.config.state_groups.get(name)
         return f"{name}[{grouping.group_of(self.numbers[replica])}]" if grouping else name
 
+    def held(self, name: str, replicas: int) -> list[str]:
+        """The copy that each of all processes' replicas has."""
+        grouping, copies = self.config.state_groups.get(name), self.copies(name)
+        return [copies[grouping.group_of(number) if grouping else 0] for number in range(replicas)]
+
     def _parts(self, name: str, value: Tensor) -> Iterable[Tensor]:
         return value.unbind() if name in self.config.state_groups else [value]
 
@@ -157,8 +162,11 @@ class DeviceState:
         for slot, value in self.plan.first_slots(self.shared, self.device).items() if self.plan else ():
             self.shared[slot].copy_(value)
 
-    def optimizer_slots(self) -> dict[str, dict[str, list[str]]]:
-        """By weight and kind of optimizer state, the slot of each copy. The weight "" has what no weight owns."""
+    def optimizer_slots(self, all_steps: bool = False) -> dict[str, dict[str, list[str]]]:
+        """By weight and kind of optimizer state, the slot of each copy. The weight "" has what no weight owns.
+
+        Without `all_steps`, a count of updates is listed only if the formula reads it.
+        """
         if not self.plan:
             return {}
         cohorts = {copy: cohort for cohort in self.plan.cohorts for copy in cohort.weights}
@@ -167,25 +175,25 @@ class DeviceState:
             copies = self.copies(name)
             cohort = cohorts[copies[0]]
             slots[name] = {kind: [state_slot(kind, copy) for copy in copies] for kind in cohort.kinds}
-            if self.plan.counts_steps:
+            if all_steps or self.plan.spec.counts_steps:
                 slots[name]["step"] = [cohort.step] * len(copies)
         common = [slot for slot in self.shared if slot.startswith("optimizer/") and slot.count("/") == 1]
         slots[""] = {slot.removeprefix("optimizer/"): [slot] for slot in common}
         return {name: kinds for name, kinds in slots.items() if kinds}
 
-    def read_optimizer(self) -> dict[str, Tensors]:
+    def read_optimizer(self, all_steps: bool = False) -> dict[str, Tensors]:
         def value(name: str, kind: str, slots: list[str]) -> Tensor:
             tensor = self._joined(name, [self.shared[slot] for slot in slots])
             return tensor.float() if kind == "step" else tensor
 
         return {
             name: {kind: value(name, kind, slots) for kind, slots in kinds.items()}
-            for name, kinds in self.optimizer_slots().items()
+            for name, kinds in self.optimizer_slots(all_steps).items()
         }
 
     def optimizer_writes(self, values: Mapping[str, Mapping[str, Tensor]]) -> Tensors:
         """Check optimizer state from the host, and give it by slot."""
-        known = self.optimizer_slots()
+        known = self.optimizer_slots(all_steps=True)
         writes: Tensors = {}
         for name, kinds in values.items():
             for kind, value in kinds.items():
@@ -197,6 +205,12 @@ class DeviceState:
                     _check_shape(f"The {kind} of {name!r}", value, self.specs[name].shape if shape else ())
                 writes |= dict(zip(slots, value.detach().reshape(len(slots), *shape), strict=True))
         return writes
+
+    def check_resting(self, name: str, kinds: Mapping[str, Tensor]) -> None:
+        """Check the optimizer state of a weight that is not being trained."""
+        for kind in kinds.keys() - {"step"}:
+            if kinds[kind].numel() != 1 or self.specs[name].numel != 1:
+                _check_shape(f"The {kind} of {name!r}", kinds[kind], self.specs[name].shape)
 
     # Random streams
 

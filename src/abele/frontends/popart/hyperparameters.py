@@ -11,6 +11,7 @@ from abele.frontends.popart.optimizers import Optimizer
 
 _TYPES = {"FLOAT": torch.float32, "FLOAT16": torch.float16}
 #: Each from the hyperparameters, `loss_scaling`, and `mean_over`, the number of gradients that are averaged.
+#: A running mean needs no division afterwards, so `post_mean_over` is then 1.
 _FORMULAS: dict[str, Callable[[SimpleNamespace], float]] = {
     "adamBeta1": lambda v: v.beta1,
     "adamBeta2": lambda v: v.beta2,
@@ -22,7 +23,7 @@ _FORMULAS: dict[str, Callable[[SimpleNamespace], float]] = {
     "learningRate": lambda v: v.lr,
     "lossScaling": lambda v: v.loss_scaling,
     "maxWeightNorm": lambda v: v.max_weight_norm,
-    "scaledLearningRate0": lambda v: v.lr * (1 - v.dampening) / (v.loss_scaling * v.mean_over),
+    "scaledLearningRate0": lambda v: v.lr * (1 - v.dampening) / (v.loss_scaling * v.post_mean_over),
     "scaledLearningRate1": lambda v: v.lr / v.velocity_scaling,
     "scaledMomentum1": lambda v: v.momentum,
     "scaledWeightDecay1": lambda v: (1 - v.dampening) * v.weight_decay * v.velocity_scaling,
@@ -31,7 +32,7 @@ _FORMULAS: dict[str, Callable[[SimpleNamespace], float]] = {
 }
 
 
-def hyperparameter(name: str, optimizer: Optimizer, mean_over: int) -> torch.Tensor | None:
+def hyperparameter(name: str, optimizer: Optimizer, mean_over: int, is_running: bool) -> torch.Tensor | None:
     """The value of the scalar with this name, or None if the optimizer has none."""
     match = re.fullmatch(r"(\w+?)___(default|specific)___(.+)", name) or re.fullmatch(
         rf"({names.LOSS_SCALING[:-1]})_()(.+)", name
@@ -42,6 +43,7 @@ def hyperparameter(name: str, optimizer: Optimizer, mean_over: int) -> torch.Ten
     if not (weight in optimizer.learningRates()._specifics if weight else match[3] in _TYPES):
         return None
     values = optimizer._values(weight) | {"loss_scaling": optimizer.getLossScalingVal(), "mean_over": mean_over}
+    values["post_mean_over"] = 1 if is_running else mean_over
     try:
         value = _FORMULAS[match[1]](SimpleNamespace(**values))
     except AttributeError:

@@ -19,7 +19,7 @@ from abele.frontends.popart.options import SessionOptions
 from abele.ir import Grouping, Model, Result, StepConfig, Tensors, TensorSpec, Watch
 from abele.onnx import Network, Settings
 from abele.optim import AutoScale, OptimizerSpec, scaling
-from abele.popart_enums import GradientTensorTrackingMethod, ReductionType, ReplicatedStreamMode
+from abele.popart_enums import GradientTensorTrackingMethod, MeanReductionStrategy, ReductionType, ReplicatedStreamMode
 from abele.runtime import Engine, saved
 
 _PRODUCTS = frozenset({"Conv", "Gemm", "MatMul", "MultiConv"})
@@ -150,7 +150,7 @@ class Program:
             self.values[anchor] = tensor
         elif anchor in _LOSS_SCALE_WATCHES and self.options.automaticLossScalingSettings.enabled:
             self.watches[anchor] = _LOSS_SCALE_WATCHES[anchor]
-        elif self.optimizer and (value := hyperparameter(anchor, self.optimizer, self._mean_over())) is not None:
+        elif self.optimizer and (value := self._hyperparameter(anchor, self.optimizer)) is not None:
             self.scalars[anchor] = value
         else:
             return False
@@ -162,9 +162,13 @@ class Program:
             return f"The model has no such tensor.{nearest(tensor, self.network.names)}"
         return f"No gradient reaches `{tensor}'." if self.optimizer else "Only a TrainingSession has gradients."
 
-    def _mean_over(self) -> int:
+    def _has_running_mean(self) -> bool:
+        return self.options.meanAccumulationAndReplicationReductionStrategy == MeanReductionStrategy.Running
+
+    def _hyperparameter(self, anchor: str, optimizer: Optimizer) -> torch.Tensor | None:
         mean = self.options.accumulationAndReplicationReductionType == ReductionType.Mean
-        return self.options._accumulation() * self.total_replicas if mean else 1
+        count = self.options._accumulation() * self.total_replicas if mean else 1
+        return hyperparameter(anchor, optimizer, count, self._has_running_mean())
 
     def optimizer_spec(self, optimizer: Optimizer) -> OptimizerSpec:
         auto = self.options.automaticLossScalingSettings
@@ -205,6 +209,7 @@ class Program:
             output_modes={name: flow.art(name)._mode() for name in flow.anchors()},
             watch=watches,
             state_groups={name: grouping for name, grouping in self.groupings.items() if name in self.state},
+            mean_by_group=self._has_running_mean(),
             input_groups=dict.fromkeys(self.broadcast.intersection(self.inputs), Grouping(options._replicas())),
             distributed=options.enableDistributedReplicatedGraphs,
             float_checks=options.enableFloatingPointChecks,

@@ -14,12 +14,13 @@ from typing import Any
 import torch
 
 from abele.errors import AbeleError
-from abele.frontends.poptorch import enums, optim, optim_spec, saving
+from abele.frontends.poptorch import enums, ipu_ids, optim, optim_spec, saving
 from abele.frontends.poptorch.arguments import Arguments, Signature
 from abele.frontends.poptorch.blocks import module_repr
 from abele.frontends.poptorch.errors import Error, from_engine
 from abele.frontends.poptorch.log import logger
-from abele.frontends.poptorch.optim_state import Link
+from abele.frontends.poptorch.optim_host import adopt
+from abele.frontends.poptorch.optim_link import Link
 from abele.frontends.poptorch.options import Options
 from abele.frontends.poptorch.profiling import Channel
 from abele.frontends.poptorch.program import Program
@@ -29,14 +30,12 @@ from abele.frontends.poptorch.weights import Ownership, Transient
 from abele.ir import Model, StepConfig
 from abele.runtime import Engine
 from abele.runtime.outputs import leading_shape
-from abele.torch_compat.modules import is_profiling, mark_stepped
+from abele.torch_compat.modules import is_profiling
 
 #: The SDK release whose API this is.
 VERSION = "3.4.0"
 
 _NO_TRACEPOINT = contextlib.nullcontext()
-#: The attached executor that holds each virtual IPU that was asked for by `useIpuId`.
-_holders: "weakref.WeakValueDictionary[int, PoplarExecutor]" = weakref.WeakValueDictionary()
 
 
 class PoplarExecutor(Timed):
@@ -88,9 +87,12 @@ class PoplarExecutor(Timed):
 
     def __getstate__(self) -> dict[str, Any]:
         kept = ("_model", "_user_model", "_options", "_training", "_optimizer", "per_replica_params")
-        return {name: getattr(self, name) for name in kept}
+        return {name: getattr(self, name) for name in kept} | {"added": optim_spec.added_settings(self._optimizer)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        for name, value in state.pop("added", {}).items():
+            setattr(state["_optimizer"], name, value)
         vars(self).update(state)
         self._start()
 
@@ -145,11 +147,10 @@ class PoplarExecutor(Timed):
                 self.attachToDevice() if self._executable else self._compile(arguments)
             program = self._compiled()
             tensors = program.arguments.match(arguments)
-            if self._link is None:
-                if self._weights_version != self._ownership.version:
-                    self.copyWeightsToDevice()
-            elif self._link.pending:
-                self._send_optimizer()
+            if self._training:
+                self._catch_up()
+            elif self._weights_version != self._ownership.version:
+                self.copyWeightsToDevice()
             start = time.perf_counter()
             try:
                 with self._channel.tracepoint("modelExecution") if is_profiling() else _NO_TRACEPOINT:
@@ -160,7 +161,7 @@ class PoplarExecutor(Timed):
                 self._last_call = (start, time.perf_counter())
                 if self._link:
                     self._link.note_change()
-                    self._ownership.version += 1
+                    self._weights_version = self._ownership.version = self._ownership.version + 1
                     program.hand_back()
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
@@ -175,7 +176,7 @@ class PoplarExecutor(Timed):
     def _compile(self, arguments: Arguments, make_engine: Callable[[Model, StepConfig], Engine] | None = None) -> None:
         is_online = self._options.connection_type != enums.ConnectionType.Never
         if is_online:
-            self._check_ipu_free()
+            ipu_ids.check_free(self._options)
         if any(tensor.requires_grad for tensor in arguments.tensors()):
             logger.warning("Input tensor has requires_grad=True set. It is detached: no gradient reaches an input.")
         with self._step("modelCompilation"):
@@ -241,7 +242,7 @@ class PoplarExecutor(Timed):
             self._check_online("attach to", "Wrap the module with other options to run it.")
             if self._is_attached:
                 raise Error("Device is already attached")
-            self._check_ipu_free()
+            ipu_ids.check_free(self._options)
             self.copyWeightsToDevice()
             self._attach()
 
@@ -256,22 +257,17 @@ class PoplarExecutor(Timed):
     def _attach(self) -> None:
         if self._training and self._link is None:
             self._link_optimizer()
-        if self._options.exists("ipu_id"):
-            _holders[self._options.ipu_id] = self
+        ipu_ids.take(self._options, self)
         self._is_attached = True
 
     def _release_ipu(self) -> None:
-        if self._is_attached and self._options.exists("ipu_id"):
-            _holders.pop(self._options.ipu_id, None)
+        if self._is_attached:
+            ipu_ids.release(self._options)
         self._is_attached = False
 
     def _check_online(self, action: str, remedy: str) -> None:
         is_online = self._options.connection_type != enums.ConnectionType.Never
         require(is_online, f"Trying to {action} an offline device (ConnectionType.Never). {remedy}")
-
-    def _check_ipu_free(self) -> None:
-        if (ipu := self._options._values.get("ipu_id")) in _holders:
-            raise Error(f"Failed to acquire IPU {ipu}: another model holds it. Call detachFromDevice() on that one.")
 
     # Weights
 
@@ -320,42 +316,38 @@ class PoplarExecutor(Timed):
             program = self._executable
             spec = program.describe(optimizer) if program else optim_spec.describe(optimizer, None, self._options)
             self._attribute_watch.check(optimizer)
-            self._check_mean_strategy(spec.dtypes.get("accum") == "float16")
-            is_new = optimizer is not self._optimizer
-            if is_new and self._link:
+            optim_spec.settle_mean_strategy(spec, self._options, self.isCompiled())
+            if optimizer is not self._optimizer and self._link:
                 self._link.fetch()
             if program:
                 program.engine.set_optimizer(spec)
-            if is_new:
+            if optimizer is not self._optimizer:
                 self._unlink()
                 self._optimizer = optimizer
-                mark_stepped(optimizer)
-                if program and self._options.connection_type != enums.ConnectionType.Never:
-                    self._link_optimizer()
-            elif self._link:
+                adopt(optimizer)
+            if self._link and self._link.serves(optimizer):
+                self._link.send_edits()
                 self._link.note_change()
+            elif program and self._options.connection_type != enums.ConnectionType.Never:
+                self._link_optimizer()
 
-    def _check_mean_strategy(self, half_accumulators: bool) -> None:
-        """The SDK switches to a running mean for float16 accumulators, and programs can see that it did."""
-        training, running = self._options.Training, enums.MeanReductionStrategy.Running
-        if half_accumulators and training.meanAccumulationAndReplicationReductionStrategy != running:
-            if self.isCompiled():
-                raise ValueError(
-                    "accum_type cannot become float16 now: the model is already compiled. Destroy it first."
-                )
-            training._values["meanAccumulationAndReplicationReductionStrategy"] = running
+    def _catch_up(self) -> None:
+        """Before a training call, take what has happened to the optimizer's state since the last."""
+        link = self._link
+        if link and link.serves(self._optimizer):
+            link.send_edits()
+        elif link and link.was_taken:
+            # Another executor has used this optimizer. If it is a shallow copy, it has trained this module too.
+            self._link_optimizer()
+            if self._weights_version != self._ownership.version:
+                self.copyWeightsToDevice()
+        else:
+            # A loaded state dict brings its hyperparameters with it.
+            self.setOptimizer(self._optimizer)
 
     def _link_optimizer(self) -> None:
         program = self._compiled()
-        self._link = Link(self._optimizer, program.engine, program.weights)
-        if self._link.pending:
-            self._link.send()
-
-    def _send_optimizer(self) -> None:
-        """A loaded state dict brings its hyperparameters with it."""
-        assert self._link
-        self.setOptimizer(self._optimizer)
-        self._link.send()
+        self._link = Link(self._optimizer, program.engine, program.weights, self._link)
 
     def _unlink(self) -> None:
         if self._link:

@@ -3,12 +3,14 @@
 An argument left as `None` takes torch's default and counts as constant in `variable_attrs`.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 
 from abele.frontends.poptorch.log import logger
+from abele.frontends.poptorch.optim_host import SDK_KEYS, adopt, fingerprint, source_of
 from abele.frontends.poptorch.settings import require
 from abele.torch_compat.preload import load_what_tracing_needs
 
@@ -44,15 +46,24 @@ class Optimizer:
 
     #: The attributes that the class adds to torch's, with their defaults.
     _extras: ClassVar[dict[str, Any]] = {}
-    #: Brings the device's state to the host, once a compiled model uses this optimizer.
-    _fetch: Callable[[], None] | None = None
+    state: dict[Any, Any]
+    param_groups: list[dict[str, Any]]
+    defaults: dict[str, Any]
 
     def __init__(self) -> None:
-        self._device_state: dict[str, Any] = {"ipu_state": None, "ipu_param": None}
-        #: Whether a loaded state has yet to reach the device.
-        self.ipu_state_is_dirty = False
-        #: Whether the device has moved on from the state that is held here.
-        self.host_state_is_dirty = False
+        #: The state under the SDK's names, and the `fingerprint` of `state` at the time when both told the same.
+        self._device_state: dict[str, Any] = dict.fromkeys(SDK_KEYS)
+
+    @property
+    def ipu_state_is_dirty(self) -> bool:
+        """Whether a state is held here that no device has."""
+        return not source_of(self.state) and (self.has_state() or any(self.state.values()))
+
+    @property
+    def host_state_is_dirty(self) -> bool:
+        """Whether the device has moved on from the state that is held here."""
+        source = source_of(self.state)
+        return source is not None and source.is_ahead
 
     def _set_up(self, arguments: dict[str, Any], init: Callable[..., None]) -> None:
         """Split a constructor's arguments between torch's constructor and this object's attributes."""
@@ -69,45 +80,56 @@ class Optimizer:
         self.variable_attrs = VariableAttributes(list(given), [*vars(self)["defaults"], "loss_scaling"])
 
     def state_dict(self) -> dict[str, Any]:
-        """torch's state dict, with the device's state under "ipu_state" and its hyperparameters under "ipu_param"."""
-        if self._fetch:
-            self._fetch()
-        return self.get_state_dict()
+        """torch's state dict, which the matching class of `torch.optim` loads, and the SDK's two entries.
+
+        "ipu_state" is the same state under the SDK's names, and "ipu_param" has the device's hyperparameters.
+        """
+        adopt(self)
+        return torch.optim.Optimizer.state_dict(self)  # type: ignore[arg-type]
 
     def get_state_dict(self) -> dict[str, Any]:
-        """As `state_dict`, without reading the device."""
-        return self._device_state | torch.optim.Optimizer.state_dict(self)  # type: ignore[arg-type]
+        return Optimizer.state_dict(self)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Restore what `state_dict` returned. It reaches the device before the next step."""
-        _check_state(state)
+        """Restore a state dict of this class or of its match in `torch.optim`. It reaches the device before a step."""
+        self._check_kind(state)
+        adopt(self)
+        before = self.param_groups
         torch.optim.Optimizer.load_state_dict(self, state)  # type: ignore[arg-type]
-        self.set_state_dict(state)
+        for old, new in zip(before, self.param_groups, strict=True):
+            if "velocity_scaling" in old:
+                new.setdefault("velocity_scaling", old["velocity_scaling"])
+        self._take_named(state)
 
     def set_state_dict(self, state: dict[str, Any]) -> None:
-        _check_state(state)
-        self._device_state = {key: state[key] for key in ("ipu_state", "ipu_param")}
-        self.ipu_state_is_dirty, self.host_state_is_dirty = True, False
+        """Restore only "ipu_state" and "ipu_param"."""
+        if not state.keys() >= set(SDK_KEYS):
+            _refuse(state, "Give one of torch.optim to load_state_dict.")
+        self.state = defaultdict(dict)
+        self._take_named(state)
+
+    def _take_named(self, state: dict[str, Any]) -> None:
+        self._device_state = {key: state.get(key) for key in SDK_KEYS} | {"fingerprint": fingerprint(self.state)}
+
+    def _check_kind(self, state: dict[str, Any]) -> None:
+        needed = self.defaults.keys() & {"dampening", "betas", "alpha", "max_weight_norm"}
+        if "param_groups" not in state or not all(needed <= group.keys() for group in state["param_groups"]):
+            _refuse(state, f"This one was not saved by {type(self).__name__}, of poptorch.optim or torch.optim.")
 
     def has_state(self) -> bool:
-        return all(part is not None for part in self._device_state.values())
+        return all(self._device_state[key] is not None for key in SDK_KEYS)
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._fetch:
-            self._fetch()
+        if source := source_of(self.state):
+            source.bring_level()
         own = {name: getattr(self, name) for name in (*self._extras, "variable_attrs", "_device_state")}
-        flags = {"ipu_state_is_dirty": self.has_state(), "host_state_is_dirty": False}
-        return torch.optim.Optimizer.__getstate__(self) | own | flags  # type: ignore[arg-type]
+        return torch.optim.Optimizer.__getstate__(self) | own  # type: ignore[arg-type]
 
 
-def _check_state(state: dict[str, Any]) -> None:
+def _refuse(state: dict[str, Any], advice: str) -> NoReturn:
     if not state:
         raise RuntimeError("Cannot load optimizer state dictionary because it is empty.")
-    if not {"ipu_state", "ipu_param"} <= state.keys():
-        raise RuntimeError(
-            "Only IPU optimizer states can be loaded onto the IPU. Load this one into the torch.optim optimizer "
-            "that saved it, and give that to trainingModel."
-        )
+    raise RuntimeError(f"Only IPU optimizer states can be loaded onto the IPU. {advice}")
 
 
 class SGD(Optimizer, torch.optim.SGD):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from abele.frontends.poptorch import optim
+from abele.frontends.poptorch import enums, optim
 from abele.frontends.poptorch.errors import Error
 from abele.frontends.poptorch.log import logger
 from abele.frontends.poptorch.option_fates import SCALING
@@ -28,6 +28,14 @@ _STATE_TYPES = {
     "accl1": "first_order_momentum_accum_type",
     "accl2": "second_order_momentum_accum_type",
 }
+_ADDED = (
+    "loss_scaling",
+    "max_grad_norm",
+    "use_combined_accum",
+    "use_tf_variant",
+    "velocity_accum_type",
+    *_STATE_TYPES.values(),
+)
 _AUTO_SCALE = {"binEdgeLocation": "bin_edge", "thresholdUpperCountProportion": "threshold", "updatePeriod": "period"}
 
 
@@ -79,6 +87,25 @@ def describe(optimizer: torch.optim.Optimizer, names: Mapping[int, str] | None, 
         auto_scale=AutoScale(**auto_scale) if settings.get(SCALING + "enabled") else None,
         stochastic_rounding=bool(settings.get("enableStochasticRounding")),
     )
+
+
+def has_running_mean(options: Options) -> bool:
+    return options.Training.meanAccumulationAndReplicationReductionStrategy == enums.MeanReductionStrategy.Running
+
+
+def settle_mean_strategy(spec: OptimizerSpec, options: Options, is_compiled: bool) -> None:
+    """As in the SDK, float16 accumulators switch the options to a running mean."""
+    if spec.dtypes.get("accum") == "float16" and not has_running_mean(options):
+        if is_compiled:
+            raise ValueError("accum_type cannot become float16 now: the model is already compiled. Destroy it first.")
+        options.Training._values["meanAccumulationAndReplicationReductionStrategy"] = (
+            enums.MeanReductionStrategy.Running
+        )
+
+
+def added_settings(optimizer: torch.optim.Optimizer | None) -> dict[str, Any]:
+    """PopTorch's settings on an optimizer. They count on one of torch's too, whose copies leave them out."""
+    return {name: getattr(optimizer, name) for name in _ADDED if hasattr(optimizer, name)}
 
 
 def _values(rule: str, group: dict[str, Any]) -> dict[str, float]:

@@ -1,39 +1,48 @@
-"""Moving optimizer state between the engine and the optimizer's state dict."""
+"""The engine's optimizer state in the two layouts of a state dict: torch's, by parameter, and the SDK's, by name."""
 
-import weakref
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from abele.errors import AbeleError
-from abele.frontends.poptorch import optim
-from abele.frontends.poptorch.errors import Error
 from abele.frontends.poptorch.names import LOSS_SCALE_FACTOR, PREFIXES, watch_for
-from abele.frontends.poptorch.weights import Weight
 from abele.ir import Tensors
 from abele.optim import OptimizerSpec
+from abele.optim.plan import widened
 from abele.runtime import Engine
 
 LOSS_SCALING = "lossScaling_FLOAT"
-#: What torch's own optimizers call each kind of state.
+_MOMENTS = {"accl1": "exp_avg", "accl2": "exp_avg_sq", "step": "step"}
+#: What torch's own optimizers call each kind of state. Its SGD counts no steps.
 _TORCH_KEYS = {
-    "sgd": {"accl1": "momentum_buffer"},
-    "adam": {"accl1": "exp_avg", "accl2": "exp_avg_sq", "step": "step"},
+    "sgd": {"accl1": "momentum_buffer", "accl": "momentum_buffer"},
+    "adam": _MOMENTS,
+    "lamb": _MOMENTS,
     "rmsprop": {"accl1": "square_avg", "accl2": "grad_avg", "accl3": "momentum_buffer", "step": "step"},
 }
 _SDK_NAMES = {"lr": "learningRate", "weight_decay": "weightDecay", "max_weight_norm": "maxWeightNorm"}
 
 
+def sdk_name(weight: str, kind: str) -> str:
+    return PREFIXES[kind] + weight if weight else LOSS_SCALE_FACTOR if kind == "loss_scale_factor" else kind
+
+
+def by_weight(named: Mapping[str, Tensor]) -> dict[str, Tensors]:
+    """State under the SDK's names, by weight and kind. Accumulators are zero between calls, and are left out."""
+    state: dict[str, Tensors] = {}
+    for name, value in named.items():
+        kind, weight = watch_for(name) or (name, "")
+        if kind != "accum":
+            state.setdefault(weight, {})[kind] = value
+    return state
+
+
 def named_state(engine: Engine) -> Tensors:
-    """The optimizer's state on the device, under the SDK's names."""
-    named = {}
-    for weight, kinds in engine.read_optimizer_state().items():
-        for kind, value in kinds.items():
-            named[PREFIXES[kind] + weight if weight else LOSS_SCALE_FACTOR if kind == "loss_scale_factor" else kind] = (
-                value
-            )
-    return named
+    """What the next update reads, under the SDK's names."""
+    state = engine.read_optimizer_state()
+    return {sdk_name(weight, kind): value for weight, kinds in state.items() for kind, value in kinds.items()}
 
 
 def hyperparameters(spec: OptimizerSpec) -> Tensors:
@@ -48,94 +57,85 @@ def hyperparameters(spec: OptimizerSpec) -> Tensors:
     return dict(zip(named, torch.tensor(list(named.values()), dtype=torch.float32), strict=True))
 
 
-class Link:
-    """Ties an optimizer to an engine, so that its state dict holds the engine's state and can replace it.
+@dataclass
+class Layout:
+    """Translates the state of one weight. Only SGD's velocity needs more than a new name."""
 
-    The optimizer keeps the link alive, so its state can still be saved once the executor has gone.
-    """
+    spec: OptimizerSpec
+    name: str
+    #: The hyperparameters of the weight's group.
+    values: Mapping[str, float]
+    weight: Tensor
 
-    _links: "weakref.WeakKeyDictionary[torch.optim.Optimizer, Link]" = weakref.WeakKeyDictionary()
+    def to_torch(self, kinds: Mapping[str, Tensor]) -> Tensors:
+        keys = _TORCH_KEYS[self.spec.rule]
+        entry = {keys[kind]: value.max() if kind == "step" else value for kind, value in kinds.items() if kind in keys}
+        if self.spec.rule == "sgd" and entry:
+            velocity = _rescaled(entry["momentum_buffer"], self.values["velocity_scaling"], 1)
+            if "accl" in kinds:
+                momentum = self.values["momentum"]
+                velocity = (velocity - self._decay(velocity)) / momentum if momentum else torch.zeros_like(velocity)
+            entry["momentum_buffer"] = velocity
+        return entry
 
-    def __init__(self, optimizer: torch.optim.Optimizer, engine: Engine, weights: Mapping[str, Weight]) -> None:
-        if earlier := self._links.get(optimizer):
-            earlier.close()
-        self._links[optimizer] = self
-        self._optimizer, self._engine = weakref.ref(optimizer), engine
-        self._parameters = {name: weight.tensor for name, weight in weights.items()}
-        self._handles = []
-        #: Whether the optimizer holds what the engine does.
-        self._fetched = False
-        self._loaded = bool(optimizer.state)
-        if isinstance(optimizer, optim.Optimizer):
-            optimizer._fetch = self.fetch
-            optimizer.ipu_state_is_dirty = optimizer.has_state()
-        else:
-            self._handles.append(optimizer.register_state_dict_pre_hook(lambda _: self.fetch()))
-            self._handles.append(optimizer.register_load_state_dict_post_hook(self._note_load))
+    def from_torch(self, entry: Mapping[str, Any]) -> Tensors:
+        found = {kind: entry.get(key) for kind, key in _TORCH_KEYS[self.spec.rule].items()}
+        kinds = {kind: torch.as_tensor(value).detach().cpu() for kind, value in found.items() if value is not None}
+        if self.spec.rule == "sgd" and kinds:
+            velocity = kinds["accl1"]
+            if self.spec.combined:
+                velocity = velocity.to(widened(velocity.dtype)) * self.values["momentum"] + self._decay(velocity)
+            return {"accl" if self.spec.combined else "accl1": _rescaled(velocity, 1, self.values["velocity_scaling"])}
+        return kinds
 
-    def _note_load(self, optimizer: Any) -> None:
-        self._loaded = True
+    def _decay(self, velocity: Tensor) -> Tensor | float:
+        """What a combined accumulator already holds of the next step's weight decay."""
+        rate = (1 - self.values["dampening"]) * self.values["weight_decay"]
+        fits = self.weight.shape == velocity.shape
+        return self.weight.detach().to("cpu", widened(velocity.dtype)) * rate if rate and fits else 0.0
 
-    @property
-    def pending(self) -> bool:
-        """Whether the optimizer has been given a state that the engine has not."""
-        optimizer = self._optimizer()
-        return optimizer.ipu_state_is_dirty if isinstance(optimizer, optim.Optimizer) else self._loaded
+    def to_sdk(self, kinds: Mapping[str, Tensor]) -> Tensors:
+        """The SDK holds a separate velocity times the loss scale, and counts steps only where a formula reads them."""
+        kinds = {kind: value for kind, value in kinds.items() if kind != "step" or self.spec.counts_steps}
+        if self._is_velocity(kinds):
+            kinds["accl1"] = _rescaled(kinds["accl1"], self.values["velocity_scaling"], self.spec.loss_scaling)
+        return kinds
 
-    def note_change(self) -> None:
-        self._fetched = False
-        if isinstance(optimizer := self._optimizer(), optim.Optimizer):
-            optimizer.host_state_is_dirty = True
+    def sdk_scale(self, kinds: Mapping[str, Tensor]) -> Tensors:
+        """What "ipu_param" must add for `from_sdk` to know the scale that `to_sdk` applied."""
+        scale = torch.tensor(self.spec.loss_scaling, dtype=torch.float32)
+        return {self._specific("velocity_scaling"): scale} if self._is_velocity(kinds) else {}
 
-    def fetch(self) -> None:
-        optimizer, spec = self._optimizer(), self._engine.optimizer
-        if optimizer is None or spec is None or self._fetched or self.pending:
-            return
-        if isinstance(optimizer, optim.Optimizer):
-            optimizer._device_state = {"ipu_state": named_state(self._engine), "ipu_param": hyperparameters(spec)}
-            optimizer.host_state_is_dirty = False
-        elif self._engine.micro_batches:
-            keys = _TORCH_KEYS[spec.rule]
-            for name, kinds in self._engine.read_optimizer_state().items():
-                if name:
-                    own = optimizer.state[self._parameters[name]]
-                    own |= {keys[kind]: value for kind, value in kinds.items()}
-                    if spec.rule == "rmsprop":
-                        own.setdefault("step", torch.tensor(0.0))
-        self._fetched = True
+    def from_sdk(
+        self, kinds: Mapping[str, Tensor], parameters: Mapping[str, Tensor], entry: Mapping[str, Any]
+    ) -> Tensors:
+        """`entry` is torch's layout of the same state, if any. It adds the steps and the unrounded velocity."""
+        kinds, plain = dict(kinds), self.from_torch(entry)
+        if plain and not kinds.keys() <= plain.keys():
+            return plain  # One of the two optimizers has a combined accumulator.
+        if self._is_velocity(kinds):
+            saved, scale, own = kinds["accl1"], self._saved_scale(parameters), self.values["velocity_scaling"]
+            agree = plain and torch.equal(_rescaled(plain["accl1"], own, scale), saved.cpu())
+            kinds["accl1"] = plain["accl1"] if agree else _rescaled(saved, scale, own)
+        return plain | kinds
 
-    def send(self) -> None:
-        """Give the engine the state that was loaded into the optimizer."""
-        optimizer, spec = self._optimizer(), self._engine.optimizer
-        assert optimizer is not None and spec is not None
-        state: dict[str, Tensors] = {}
-        if isinstance(optimizer, optim.Optimizer):
-            for name, value in (optimizer._device_state["ipu_state"] or {}).items():
-                kind, weight = watch_for(name) or (name, "")
-                if kind != "accum":
-                    state.setdefault(weight, {})[kind] = value
-        else:
-            for name, kinds in self._engine.state.optimizer_slots().items():
-                own = optimizer.state.get(self._parameters[name], {}) if name else {}
-                found = {kind: own.get(key) for kind, key in _TORCH_KEYS[spec.rule].items() if kind in kinds}
-                state[name] = {kind: torch.as_tensor(value) for kind, value in found.items() if value is not None}
-        try:
-            self._engine.write_optimizer_state(state, complete=True)
-        except AbeleError as error:
-            raise Error(f"Cannot load the optimizer's state. {error}") from None
-        self._loaded = False
-        if isinstance(optimizer, optim.Optimizer):
-            optimizer.ipu_state_is_dirty = False
-        self.note_change()
+    def _saved_scale(self, parameters: Mapping[str, Tensor]) -> float:
+        """What the velocity in a state dict is multiplied by."""
+        if self._specific("velocity_scaling") in parameters:
+            return float(parameters[self._specific("velocity_scaling")])
+        # The SDK has no such parameter. Abele's first release wrote it, beside a plain velocity.
+        if self._specific("dampening") in parameters:
+            return 1.0
+        return float(parameters.get(LOSS_SCALING, parameters.get(LOSS_SCALING + "16", self.spec.loss_scaling)))
 
-    def close(self) -> None:
-        """Leave the state with the optimizer, and let go of the engine."""
-        optimizer = self._optimizer()
-        if optimizer is None or self._links.get(optimizer) is not self:
-            return
-        self.fetch()
-        del self._links[optimizer]
-        for handle in self._handles:
-            handle.remove()
-        if isinstance(optimizer, optim.Optimizer):
-            optimizer._fetch = None
+    def _is_velocity(self, kinds: Mapping[str, Tensor]) -> bool:
+        return self.spec.rule == "sgd" and "accl1" in kinds
+
+    def _specific(self, parameter: str) -> str:
+        return f"{parameter}___specific___{self.name}"
+
+
+def _rescaled(value: Tensor, old: float, new: float) -> Tensor:
+    """A state dict holds its scales in float32, so they count with that precision."""
+    old, new = torch.tensor([old, new], dtype=torch.float32).tolist()
+    return value if old == new else value.to(widened(value.dtype)) * new / old

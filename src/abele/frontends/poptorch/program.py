@@ -112,6 +112,7 @@ class Program:
             watch={name: watch for name in modes if (watch := watch_for(name))},
             broadcast_buffers=options.broadcast_buffers,
             state_groups=self._groupings,
+            mean_by_group=optim_spec.has_running_mean(options),
             input_groups=dict.fromkeys(self.inputs, inputs) if size > 1 else {},
             distributed=is_online and options.Distributed.numProcesses > 1,
             float_checks=bool(settings.get("enableFloatingPointChecks")),

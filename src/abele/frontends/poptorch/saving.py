@@ -32,8 +32,6 @@ def save(executor: "PoplarExecutor", filename: str | os.PathLike[str], export_mo
     require(not path.parent.is_file(), f"Destination folder {path.parent} is not a directory.")
     blobs = {}
     if export_model:
-        if executor._link:
-            executor._link.fetch()
         try:
             blobs["executor"] = pickle.dumps((executor, program.arguments))
         except (pickle.PicklingError, AttributeError, TypeError) as error:

@@ -4,8 +4,6 @@ import functools
 import operator
 from collections.abc import Sequence
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from abele.errors import AbeleError
@@ -63,18 +61,14 @@ def reduce_scatter(
     collectiveReplicaGrouping: Sequence[int] = (),
 ) -> Tensor:
     op, grouping = _operator(collectiveOperator), _grouping(collectiveCommGroup, collectiveReplicaGrouping)
-    if op != "local":
-        return collectives.reduce_scatter(x, op, grouping)
-    shards = F.pad(x.flatten(), (0, -x.numel() % grouping.size)).reshape(grouping.size, -1)
-    rank = torch.div(collectives.replica_index(), grouping.stride, rounding_mode="floor") % grouping.size
-    return shards.index_select(0, rank.view(1))[0]
+    return collectives.split(x, grouping) if op == "local" else collectives.reduce_scatter(x, op, grouping)
 
 
 @graphcore("ReplicatedAllGather")
 def all_gather(
     x: Tensor, *, collectiveCommGroup: Sequence[int] = (), collectiveReplicaGrouping: Sequence[int] = ()
 ) -> Tensor:
-    return collectives.all_gather(x, _grouping(collectiveCommGroup, collectiveReplicaGrouping)).flatten()
+    return collectives.join(x, _grouping(collectiveCommGroup, collectiveReplicaGrouping))
 
 
 @graphcore("AllReduce")
