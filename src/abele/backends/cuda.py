@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from abele.backends import replay
+from abele.backends.blame import blame
 from abele.errors import CompileError
 from abele.ir import Primitive, Routine, constant, has_effect
 from abele.torch_compat.inductor import fused_kernels
@@ -60,14 +61,21 @@ class _Segment:
         self.inputs = list({source: None for node in nodes for source in node.all_input_nodes if source not in inside})
         self.outputs = [node for node in nodes if any(user not in inside for user in node.users)]
         self.on_host = _needs_host(nodes[0])
+        self._functions: dict[fx.Node, Any] = {
+            node: replay.kernel_for(node) if self.on_host else _ON_DEVICE.get(node.target, node.target)
+            for node in nodes
+        }
         self._compiled: Callable[..., Any] | None = None
 
     def _evaluate(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         values = dict(zip(self.inputs, inputs, strict=True))
         for node in self.nodes:
             args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-            function: Any = replay.kernel_for(node) if self.on_host else _ON_DEVICE.get(node.target, node.target)
-            values[node] = function(*args, **kwargs)
+            try:
+                values[node] = self._functions[node](*args, **kwargs)
+            except Exception as error:
+                blame(error, node.meta.get("line"))
+                raise
         return [values[node] for node in self.outputs]
 
     def __call__(self, inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:

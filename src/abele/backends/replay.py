@@ -1,5 +1,6 @@
 """Runs a routine on PyTorch's own kernels. It is the reference for the other backends."""
 
+import itertools
 import operator
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from abele.backends.blame import blame
 from abele.ir import Routine, TensorSpec, constant, spec_of
 from abele.torch_compat.schemas import OpOverload, fast_call, tree_map
 
@@ -40,6 +42,8 @@ def _widen(value: Any) -> Any:
 def kernel_for(node: fx.Node) -> Callable[..., Any]:
     """What to call for `node`. Half precision is widened where the CPU has a slow kernel for it, or none."""
     op: Any = node.target
+    if bodies := {position: as_function(arg) for position, arg in enumerate(node.args) if isinstance(arg, Routine)}:
+        return lambda *args, **kwargs: op.run(*itertools.starmap(bodies.get, enumerate(args)), **kwargs)
     specs = [spec_of(source) for source in node.all_input_nodes]
     if not isinstance(op, OpOverload) or not any(isinstance(s, TensorSpec) and s.dtype in _HALVES for s in specs):
         return fast_call(getattr(op, "run", op))
@@ -58,7 +62,9 @@ def kernel_for(node: fx.Node) -> Callable[..., Any]:
 
 def as_function(routine: Routine) -> Callable[..., tuple[torch.Tensor, ...]]:
     """A function from the routine's reads to its writes. Its results may share memory with its arguments."""
-    namespace: dict[str, Any] = {}
+    #: The user's line for each line of the function.
+    origins: dict[int, str | None] = {}
+    namespace: dict[str, Any] = {"blame": blame, "origins": origins}
     names = {node: f"v{position}" for position, node in enumerate(routine.graph.nodes)}
 
     def show(value: Any) -> str:
@@ -77,7 +83,7 @@ def as_function(routine: Routine) -> Callable[..., tuple[torch.Tensor, ...]]:
         return name
 
     last_use = {source: node for node in routine.graph.nodes for source in node.all_input_nodes}
-    lines = [f"def run({', '.join(names[node] for node in routine.read_nodes.values())}):"]
+    lines = [f"def run({', '.join(names[node] for node in routine.read_nodes.values())}):", "  try:"]
     for node in routine.graph.nodes:
         if node.op == "output":
             lines.append(f"    return {show(tuple(node.args[0]))}")
@@ -91,6 +97,12 @@ def as_function(routine: Routine) -> Callable[..., tuple[torch.Tensor, ...]]:
                 call = f"{show(kernel_for(node))}({', '.join(arguments)})"
             dead = [names[source] for source in node.all_input_nodes if last_use[source] is node]
             lines.append(f"    {names[node]} = {call}" + (f"; del {', '.join(dead)}" if dead else ""))
+            origins[len(lines)] = node.meta.get("line")
+    lines += [
+        "  except Exception as error:",
+        "    blame(error, origins.get(error.__traceback__.tb_lineno))",
+        "    raise",
+    ]
     exec(compile("\n".join(lines), f"<abele {routine.name}>", "exec"), namespace)
     return namespace["run"]
 

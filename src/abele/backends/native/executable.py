@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from abele.backends.blame import blame
 from abele.backends.native import cache, memory
 from abele.backends.native.emit import Emitted
 from abele.backends.native.kernel import Dense, Guard, HostCall, Kernel, Step
@@ -151,10 +152,14 @@ class Bound:
             return
         with torch.no_grad():
             for run, part in itertools.product(range(count), parts):
-                if isinstance(part, HostCall):
-                    self._call(part, run)
-                else:
+                if isinstance(part, _Table):
                     self._run_table(part, run, run + 1)
+                    continue
+                try:
+                    self._call(part, run)
+                except Exception as error:
+                    blame(error, part.node.meta.get("line") if part.node else None)
+                    raise
 
     def _run_table(self, table: _Table, first: int, last: int) -> None:
         steps, rows, arguments, parallel = table
@@ -169,7 +174,7 @@ class Bound:
         if failed >= 0:
             guard = steps[failed]
             assert isinstance(guard, Guard)
-            raise guard.error(guard.message)
+            raise blame(guard.error(guard.message), guard.line)
 
     def _view(self, dense: Dense, run: int) -> torch.Tensor:
         buffer, shape, offset = dense

@@ -111,6 +111,8 @@ class Guard:
     offset: int
     error: type[Exception]
     message: str
+    #: The user's line, if it is known.
+    line: str | None
     frozen: bool = False
 
     @property

@@ -138,7 +138,8 @@ class _Scheduler:
                 self._assembly(tensor)
             case Check():
                 flags = self.dense(tensor.sources[0])
-                self.steps.append(Guard(flags.buffer, flags.offset, tensor.error, tensor.message))
+                line = tensor.node.meta.get("line") if tensor.node else None
+                self.steps.append(Guard(flags.buffer, flags.offset, tensor.error, tensor.message, line))
             case Call():
                 self._call(tensor)
             case CallResult():
