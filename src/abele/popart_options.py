@@ -1,11 +1,20 @@
 """The fate of every PopART session option and pattern. PopTorch's `Options._Popart` reads the same rows."""
 
+import math
+
 from abele import popart_enums as enums
 from abele.fates import Option, OptionTable, honoured, inert, refused
 
 _CHECKED = "Checked as on an IPU; the ops then run in order on one device."
 _WIDE = "Sums are always kept in float32 or wider."
 _SCALING = "automaticLossScalingSettings."
+
+#: The least and the most that each setting of automatic loss scaling may be.
+LOSS_SCALING_RANGES = {
+    "binEdgeLocation": (0, 1),
+    "thresholdUpperCountProportion": (0, 1),
+    "updatePeriod": (1, math.inf),
+}
 
 _HONOURED = [
     honoured("enableGradientAccumulation", False, "Turns `accumulationFactor` on."),

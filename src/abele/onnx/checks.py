@@ -15,8 +15,12 @@ def spaced(sizes: Iterable[int]) -> str:
     return f"[{' '.join(map(str, sizes))}]"
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return TensorProto.DataType.Name(onnx_dtype(dtype))
+
+
 def type_name(tensor: torch.Tensor) -> str:
-    return TensorProto.DataType.Name(onnx_dtype(tensor.dtype))
+    return dtype_name(tensor.dtype)
 
 
 def info(tensor: torch.Tensor) -> str:

@@ -12,6 +12,7 @@ from abele import ops
 from abele.errors import AbeleError
 from abele.onnx import unsigned
 from abele.onnx.checks import type_name
+from abele.onnx.constraints import enforce
 from abele.onnx.files import checked_shape, onnx_dtype, to_numpy
 from abele.onnx.graph import Graph, Node, Parser, parameter_name
 from abele.onnx.registry import LAST_POPART_OPSET, ONNX, Rule, Unknown, Verbatim, find_schema
@@ -22,6 +23,13 @@ Value = Any
 
 #: Attributes that only tuned the IPU or describe a node. So do those that start with two underscores.
 _INERT = frozenset({"available_memory_proportion", "availableMemoryProportion", "partialsType", "consumed_inputs"})
+#: The ops for which PopART had a phrase of their own when an input, {}, was not known while compiling.
+_NOT_CONSTANT = {
+    "CumSum": "For CumSum op, the axis tensor {} does not have data. ",
+    "OneHot": "The depth Tensor `{}' does not have data. ",
+    "Tile": "The 'Repeats' Tensor `{}' must be of type Constant. ",
+    "Upsample": "Scales tensor has no data. ",
+}
 
 
 @dataclass(frozen=True)
@@ -144,6 +152,15 @@ class Call:
     def wants(self, output: int) -> bool:
         return output < self.outputs and bool(self.node.outputs[output])
 
+    def operand(self, parameter: str) -> tuple[str, Value]:
+        """The name and the tensor that the node gives for an input of the rule; "" and None if it gives none."""
+        index = self.position(parameter)
+        return (self.node.inputs[index], self.inputs[index]) if index < len(self.inputs) else ("", None)
+
+    def position(self, parameter: str) -> int:
+        assert self.node.rule
+        return self.node.rule.inputs.index(parameter)
+
     def origin(self, value: torch.Tensor, op: str) -> "Call | None":
         """The call that computed a tensor, if it was one of this ONNX op."""
         call, _ = self.run.origins.get(id(value), (None, None))
@@ -158,7 +175,8 @@ class Call:
         if value is None:
             # Callers compare the whole of this message, so the remedy is a note.
             error = Unknown(
-                f"Need the value of the {self.node.identifier} input '{role}' to determine the output shape, but was "
+                _NOT_CONSTANT.get(self.node.op, "").format(self.node.inputs[index])
+                + f"Need the value of the {self.node.identifier} input '{role}' to determine the output shape, but was "
                 "unable because [Tensor::getDataViaGraphTraversal] Could not work out tensor data for "
                 f"{self.node.inputs[index]}."
             )
@@ -220,12 +238,25 @@ class Call:
                 keywords[parameter_name(attribute)] = value
             elif not attribute.startswith("__") and attribute not in _INERT:
                 raise AbeleError(f"The op has no attribute '{attribute}'.")
+        given = dict(zip(rule.inputs, arguments, strict=False)) | keywords
+        enforce(self.node, {**rule.defaults, **given, "call": self})
+        self._check_complete(rule, given)
         widen = not rule.unsigned and any(map(unsigned.is_awkward, arguments))
         results = rule.run(*(unsigned.widen(self.node, arguments) if widen else arguments), **keywords)
         results = list(results) if isinstance(results, tuple) else [results]
         if results and arguments:
             results[0] = self._unpromoted(arguments[0], results[0])
         return unsigned.narrow(self.node, arguments, results) if widen else results
+
+    def _check_complete(self, rule: Rule, given: Collection[str]) -> None:
+        missing = rule.keywords.difference(given, rule.defaults)
+        if (len(self.inputs) > len(rule.inputs) and not rule.variadic) or missing.difference(rule.static) & {
+            *rule.inputs
+        }:
+            names = ", ".join(rule.inputs) or "none"
+            raise AbeleError(f"{self.node.op} has invalid number of inputs {len(self.inputs)}. It takes: {names}.")
+        if missing:
+            raise AbeleError(f"There is no attribute key {min(missing).rstrip('_')}, which the op needs.")
 
     def _unpromoted(self, x: Value, y: Value) -> Value:
         """torch makes floats of the integers given to an op such as Sqrt. PopART kept their type; ONNX forbids them."""

@@ -3,6 +3,7 @@
 import difflib
 import heapq
 import keyword
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -211,7 +212,7 @@ def resolve(node: Node) -> None:
     if is_built_in(node.domain, node.op, node.opset):
         node.rule = find_rule(node.domain, node.op, node.opset)
     elif ops.find_op(node.domain, node.op, node.opset) is None:
-        raise Unknown(f"{node} cannot run. {_why_missing(node)}")
+        raise Unknown(f"No class for {node.identifier}, so {node} cannot run. {_why_missing(node)}")
 
 
 def _why_missing(node: Node) -> str:
@@ -241,7 +242,8 @@ def _link(
 ) -> Graph:
     producers: dict[str, int | None] = dict.fromkeys([*inputs, *initializers])
     if len(producers) != len(inputs) + len(initializers):
-        raise AbeleError(f"Graph '{name}' has two inputs of the same name.")
+        twice = Counter([*inputs, *initializers]).most_common(1)[0][0]
+        raise AbeleError(f"Invalid ONNX Model : repeated name: ({twice}) in input list of graph '{name}'.")
     for index, node in enumerate(nodes):
         for output in filter(None, node.outputs):
             if output in producers:

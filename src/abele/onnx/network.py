@@ -93,7 +93,10 @@ class Network:
             if name in given:
                 specs[name] = given[name]
             elif shape is None or dtype is None:
-                raise AbeleError(f"Input tensor '{name}' has no shape or type. Give them through InputShapeInfo.")
+                raise AbeleError(
+                    f"Could not find tensor {name} in InputShapeInfo, but no shape is specified in the onnx model. "
+                    "Give its shape and type through InputShapeInfo."
+                )
             else:
                 specs[name] = TensorSpec(tuple(_size(name, size, symbols) for size in shape), dtype)
             checked_shape(specs[name].shape, f"Input tensor '{name}'")
@@ -163,7 +166,7 @@ def _size(name: str, size: int | str | None, symbols: Mapping[str, int]) -> int:
     if size is None or size not in symbols:
         raise AbeleError(
             f"Tensor shape requires unspecified parameter '{size or '?'}'. "
-            f"Give the shape of the input '{name}' through InputShapeInfo."
+            f"Input tensor '{name}' must be specified in InputShapeInfo."
         )
     return symbols[size]
 

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -33,6 +33,10 @@ class Rule:
     #: The names of the inputs, in order. An older opset may give the same thing as an attribute.
     inputs: tuple[str, ...]
     keywords: frozenset[str]
+    #: What each input or attribute is if the node leaves it out. The others are required.
+    defaults: Mapping[str, Any]
+    #: Whether it takes any number of inputs after those that it names.
+    variadic: bool
     #: Inputs that must be known while compiling. The rule gets them as Python numbers or lists.
     static: tuple[str, ...]
     #: Inputs that are kept constant where the model allows, and that the rule gets as tensors.
@@ -74,11 +78,15 @@ def lowers(
         parameters = inspect.signature(run).parameters.values()
         inputs = tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
         keywords = frozenset(p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
+        defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        variadic = any(p.kind == p.VAR_POSITIONAL for p in parameters)
         rules = RULES.setdefault((domain, op), [])
         if any(rule.since == since for rule in rules):
             raise ValueError(f"{domain}.{op} already has a rule since opset {since}.")
         roles = tuple(static), tuple(fixed), tuple(updates)
-        rules.append(Rule(run, since, inputs, keywords, *roles, effect, pure and not effect, unsigned))
+        rules.append(
+            Rule(run, since, inputs, keywords, defaults, variadic, *roles, effect, pure and not effect, unsigned)
+        )
         rules.sort(key=lambda rule: -rule.since)
         return run
 

@@ -15,10 +15,13 @@ def ctc_beam_search(
     `log_probs` is [time, batch, classes]. Labels past a path's length are 0.
     """
     if log_probs.dim() != 3 or lengths.shape != log_probs.shape[1:2]:
+        which = "first" if log_probs.dim() != 3 else "second"
         raise AbeleError(
-            "Incorrect shape for an input to the CTC beam search decoder: it takes [time, batch, classes] and "
+            f"Incorrect shape for {which} input to CTC beam search decoder. It takes [time, batch, classes] and "
             f"[batch], not {list(log_probs.shape)} and {list(lengths.shape)}."
         )
+    if not log_probs.is_floating_point():
+        raise AbeleError(f"The log-probabilities must be comprised of floating point data, not {log_probs.dtype}.")
     if not 0 <= blank < log_probs.shape[2]:
         raise AbeleError(f"The blank class is {blank}, but there are only {log_probs.shape[2]} classes.")
     if not 1 <= top_paths <= beam_width:

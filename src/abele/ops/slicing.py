@@ -9,10 +9,14 @@ def window(start: torch.Tensor, size: int, step: int = 1) -> torch.Tensor:
     """The indices `start, start + step, ...` below `start + size`."""
     if start.numel() != 1 or start.is_floating_point() or start.dtype == torch.bool:
         raise AbeleError(
-            f"The start of a dynamic slice must be one integer, but it is {start.dtype} of shape {list(start.shape)}."
+            f"Expected integer typed start tensor of one element, but it is {start.dtype} of shape {list(start.shape)}."
         )
-    if size < 0 or step < 1:
-        raise AbeleError(f"A dynamic slice needs a size of 0 or more and a step of 1 or more, not {size} and {step}.")
+    if size < 0:
+        raise AbeleError(
+            f"The size is {size}. Taking a slice of a tensor with the end less than the start is not supported."
+        )
+    if step < 1:
+        raise AbeleError(f"Slicing step must be at least 1, but is {step}.")
     return start.reshape(()).to(torch.int64) + torch.arange(0, size, step, device=start.device)
 
 

@@ -19,7 +19,7 @@ from abele.popart_enums import (
     ReductionType,
     VirtualGraphMode,
 )
-from abele.popart_options import PATTERNS
+from abele.popart_options import LOSS_SCALING_RANGES, PATTERNS
 from abele.runtime import distributed
 
 _MOST_LISTED = 10
@@ -52,7 +52,9 @@ def check_options(options: SessionOptions, optimizer: Optimizer | None, strategi
     mode, forward_only = options.virtualGraphMode, options.createImplicitPipeliningFwdOnlyProgram
     unsupported = "Implicit pipelining forward-only program is not supported"
     overlapped = {ExchangeStrategy.OverlapInnerLoop, ExchangeStrategy.OverlapLoops}.intersection(strategies)
-    processes = distributed.place().size if options.enableDistributedReplicatedGraphs else 1
+    shared = options.enableDistributedReplicatedGraphs
+    total, offset = options.globalReplicationFactor, options.globalReplicaOffset
+    processes = distributed.place().size if shared else 1
     depths = {"any tensor": options.defaultBufferingDepth} | options.bufferingDepthMap
     _refuse(
         (
@@ -67,15 +69,21 @@ def check_options(options: SessionOptions, optimizer: Optimizer | None, strategi
             options.replicatedGraphCount > 1 and not options.enableReplicatedGraphs,
             "enableReplicatedGraphs is false, but replicatedGraphCount > 1. Turn it on, or set the count to 1.",
         ),
+        (shared and total < 1, f"Invalid globalReplicationFactor value: {total}, must be greater or equal than 1."),
+        (shared and offset < 0, f"Invalid globalReplicaOffset value: {offset}, must be greater or equal than 0."),
         (
-            options.enableDistributedReplicatedGraphs
-            and not 0 <= options.globalReplicaOffset < max(options.globalReplicationFactor, 1),
-            f"Invalid globalReplicaOffset value: {options.globalReplicaOffset}. It must be 0 or more, and less than "
-            f"globalReplicationFactor, {options.globalReplicationFactor}.",
+            shared and offset >= total,
+            f"Invalid globalReplicaOffset value: {offset}. Global replica offset: {offset}, is larger than global "
+            f"replication factor: {total}, or equal to it. Replicas are counted from 0.",
+        ),
+        (
+            shared and options._replicas() > total,
+            f"Invalid local replication factor: {options._replicas()}, larger than global replication factor: {total}. "
+            "globalReplicationFactor counts the replicas of all processes.",
         ),
         (
             options.getGlobalReplicationFactor() != options._replicas() * processes,
-            f"Invalid globalReplicationFactor value: {options.globalReplicationFactor}. There are {processes} "
+            f"Invalid globalReplicationFactor value: {total}. There are {processes} "
             f"processes with {options._replicas()} replicas each. Start the program with poprun or torchrun, and let "
             "popdist.popart.configureSessionOptions set the options.",
         ),
@@ -109,7 +117,10 @@ def check_options(options: SessionOptions, optimizer: Optimizer | None, strategi
             ", explicit main loops and virtual graphs.",
         ),
         *(
-            (depth < 1, f"Unable to support a buffering depth of {depth} for tensor {name}: the least is 1.")
+            (
+                depth < 1,
+                f"Unable to support a buffering depth of {depth} for tensor {name} (minimum buffering depth is 1)",
+            )
             for name, depth in depths.items()
         ),
     )
@@ -142,16 +153,13 @@ def _check_loss_scaling(options: SessionOptions, optimizer: Optimizer | None) ->
             f"{where} gradientTensorTrackingMethod set to {method} but 'toTrackTensors' has not been set",
         ),
         (chosen and not settings.toTrackTensors, f"{where} An empty list was set as the value of 'toTrackTensors'."),
-        (
-            not 0 <= settings.binEdgeLocation <= 1,
-            f"{where} Out of range value for 'binEdgeLocation'. It is {settings.binEdgeLocation}; use 0 to 1.",
+        *(
+            (
+                not least <= getattr(settings, name) <= most,
+                f"{where} Out of range value for '{name}'. It is {getattr(settings, name)}; use {least} to {most}.",
+            )
+            for name, (least, most) in LOSS_SCALING_RANGES.items()
         ),
-        (
-            not 0 <= settings.thresholdUpperCountProportion <= 1,
-            "Out of range value for 'thresholdUpperCountProportion'. "
-            f"It is {settings.thresholdUpperCountProportion}; use 0 to 1.",
-        ),
-        (settings.updatePeriod < 1, f"{where} updatePeriod must be 1 or more, and is {settings.updatePeriod}."),
     )
 
 

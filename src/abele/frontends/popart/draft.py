@@ -17,6 +17,7 @@ from abele.errors import AbeleError
 from abele.fates import nearest
 from abele.frontends.popart import model_files
 from abele.frontends.popart.errors import popart_exception
+from abele.frontends.popart.tensor_info import spaced
 from abele.ir import TensorSpec
 from abele.onnx import infer_node, onnx_dtype, to_numpy, to_tensor, torch_dtype
 
@@ -159,6 +160,12 @@ class Draft:
         self._infer(node)
         for output in node.output:
             type = self._types[output]
+            shape = [dimension.dim_value for dimension in type.tensor_type.shape.dim]
+            if min(shape, default=0) < 0 and output not in self._known and all(x in self._known for x in inputs if x):
+                raise popart_exception(
+                    f"Output '{output}' of node '{node.name or op}' has invalid shape, {spaced(shape)}. "
+                    "Values must be non-negative in each shape dimension."
+                )
             self.graph.value_info.add(name=output, type=type if type.WhichOneof("value") else None)
         return list(node.output)
 

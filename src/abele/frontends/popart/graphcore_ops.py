@@ -72,7 +72,8 @@ def _check_strides(call: Call) -> None:
         raise popart_exception(f"Strides invalid. 0 stride at index {strides.index(0)}")
 
 
-_WINDOW = ("dilations", "inDilations", "pads", "outPads", "strides")
+#: The settings of a convolution, each with its default for one spatial dimension.
+_WINDOW = {"dilations": [1], "inDilations": [1], "pads": [0, 0], "outPads": [0, 0], "strides": [1]}
 _PER_CONVOLUTION = {
     "availableMemoryProportions": names.AVAILABLE_MEMORY,
     "partialsTypes": names.PARTIALS_TYPE,
@@ -97,7 +98,12 @@ def _flatten_convolutions(call: Call) -> Call:
     windows = {name: attributes.pop(name) for name in _WINDOW if name in attributes}
     for index, inputs in enumerate(call.inputs):
         check_convolution(call._replace(inputs=inputs, attributes={k: sets[index] for k, sets in windows.items()}))
-    flat = {name: [value for each in sets for value in each] for name, sets in windows.items() if any(sets)}
+    ranks = [len(call.draft.type_of(inputs[1]).tensor_type.shape.dim[2:]) for inputs in call.inputs]
+    flat = {
+        name: [value for each, rank in zip(sets, ranks, strict=True) for value in each or _WINDOW[name] * rank]
+        for name, sets in windows.items()
+        if any(sets)
+    }
     return call._replace(
         inputs=[name for inputs in call.inputs for name in [*inputs, ""][:3]],
         outputs=count,

@@ -12,7 +12,7 @@ from google.protobuf.message import EncodeError
 from onnx import TensorProto, numpy_helper
 from onnx.external_data_helper import uses_external_data
 
-from abele.frontends.popart.errors import popart_exception
+from abele.frontends.popart.errors import popart_exception, popart_runtime_error
 from abele.onnx import external_path, read_model, to_numpy, to_tensor, trust_file
 from abele.runtime.saved import atomic_write
 
@@ -24,7 +24,12 @@ _INTEGER_FIELDS: dict[int, str] = {TensorProto.INT32: "int32_data", TensorProto.
 
 def make_tensor(array: np.ndarray, name: str = "") -> TensorProto:
     """The tensor, with its values in the field where programs that read PopART's models look for them."""
-    tensor = numpy_helper.from_array(array, name)
+    try:
+        tensor = numpy_helper.from_array(array, name)
+    except (ValueError, KeyError, NotImplementedError):
+        raise popart_exception(
+            f"Unsupported data type for initialized data ({array.dtype}) of '{name}'. Convert it with astype."
+        ) from None
     if tensor.data_type == TensorProto.FLOAT and array.size:
         # Packed floats and raw bytes are encoded alike but for the first byte, the field's tag. Changing that is far
         # quicker than appending numbers one by one.
@@ -161,12 +166,12 @@ def move_external_file(model: onnx.ModelProto, source: Source, target: Source) -
     old, new = os.fsdecode(source), os.fsdecode(target)
     doing = f"Updating externally saved tensor location from file '{old}' to file '{new}'"
     if os.path.exists(new):
-        raise popart_exception(f"{doing}, but file '{new}' already exists")
+        raise popart_runtime_error(f"{doing}, but file '{new}' already exists")
     if not os.path.exists(old):
-        raise popart_exception(f"{doing}, but file '{old}' does not exist")
+        raise popart_runtime_error(f"{doing}, but file '{old}' does not exist")
     tensors = _by_file(model).get(Path(old).resolve())
     if not tensors:
-        raise popart_exception(f"No ONNX model initializers have external location set to '{old}'")
+        raise popart_runtime_error(f"No ONNX model initializers have external location set to '{old}'")
     with open(old, "rb") as original, atomic_write(Path(new)) as duplicate:
         shutil.copyfileobj(original, duplicate)
     trust_file(Path(new).resolve())

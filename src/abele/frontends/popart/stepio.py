@@ -102,6 +102,7 @@ class Streams:
             if name not in self.anchor_sizes:
                 raise popart_runtime_error(
                     f"The stepIO has an output array for '{name}', which is not an anchor of the DataFlow."
+                    + ("" if name in self.program.specs else f" Indeed, there is no Tensor named {name}.")
                 )
             if array.size != self.anchor_sizes[name]:
                 kind = f"\nThe anchor return type is {self.program.flow.art(name).id().name}"
@@ -115,8 +116,9 @@ class Streams:
             raise popart_runtime_error(self._wrong_size("input", name, self.input_sizes[name], array))
         if name not in self.program.network.initializers:
             raise popart_runtime_error(
-                f"The tensor '{name}' has been provided as one of the inputs to the stepIO, but the model has no "
-                f"such input.{nearest(name, self.input_sizes)}"
+                f"The tensor '{name}' has been provided as one of the inputs to the stepIO, but it is not registered "
+                f"as one of the inputs to the model: there is no Tensor named {name} among them."
+                f"{nearest(name, self.input_sizes)}"
             )
         complaint = f"'{name}' is a weight, not an input: only writeWeights can change it."
         if array.size != self.program.specs[name].numel * self.batches * self.replicas:

@@ -4,6 +4,7 @@ import builtins
 import functools
 import os
 from collections.abc import Callable
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -60,7 +61,11 @@ class Placement:
         else:
             if block not in self._auto_stages:
                 counting = strategy._auto_stage == AutoStage.AutoIncrement
-                require(counting or ipu is not None, f"No IPU was specified for block {block}. Give it an ipu_id.")
+                require(
+                    counting or ipu is not None,
+                    "No IPU was specified: poptorch.AutoStage.SameAsIpu was selected but no IPU was specified for "
+                    f"block {block}. Give it an ipu_id.",
+                )
                 self._auto_stages[block] = len(self._auto_stages) + 1 if counting or ipu is None else ipu
             ipu = self._auto_stages[block] if ipu is None else ipu
         self.inside = True
@@ -111,6 +116,7 @@ class Placement:
 def _begin(user_id: str | None, ipu_id: int | None, hook: object | None = None) -> None:
     this = context.current()
     if this is not None and this.strategy is not None:
+        require(isinstance(ipu_id, Integral | None), f"ipu_id must be an integer or None, not {ipu_id!r}.")
         placement = Placement.of(this)
         placement.enter(this.strategy, user_id or placement.auto_id(hook), ipu_id)
 
@@ -171,7 +177,7 @@ def BeginBlock(layer_to_call: Any, user_id: str | None = None, ipu_id: int | Non
     """Make a module begin a block, which lasts until the next one. Returns the same module."""
     if not isinstance(layer_to_call, torch.nn.Module):
         if not callable(layer_to_call):
-            raise Error(f"module is not an instance of torch.nn.Module or function, but {type(layer_to_call)}.")
+            raise Error(f"module is not an instance of torch.nn.Module or function. It is a {type(layer_to_call)}.")
         return LegacyBeginBlockFn(layer_to_call, user_id, ipu_id)
     if any(isinstance(hook, _BlockHook) for hook in forward_pre_hooks(layer_to_call).values()):
         raise Error("module has already been assigned to a block. Call poptorch.removeBlocks on it first.")

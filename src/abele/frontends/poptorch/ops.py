@@ -44,18 +44,17 @@ __all__ = [
 ]
 
 Tensors = list[torch.Tensor]
+_LOOP_INPUTS = "poptorch.for_loop expects input tensors (inputs) to be a list of tensors"
 
 
 @poptorch_errors
 def for_loop(count: int, body: Callable[..., Any], inputs: Tensors) -> Tensors:
     """Apply `body` `count` times, each time to its previous results. It is compiled once, and gets copies."""
     if not isinstance(inputs, list):
-        raise ValueError(f"for_loop takes a list of tensors, not a {type(inputs).__name__}. (Object is not list)")
+        raise ValueError(f"It got a {type(inputs).__name__}: {_LOOP_INPUTS}. (Object is not list)")
     for index, item in enumerate(inputs):
         if not isinstance(item, torch.Tensor):
-            raise ValueError(
-                f"for_loop can only carry tensors. (Object contained in list at index {index} is not torch.tensor)"
-            )
+            raise ValueError(f"{_LOOP_INPUTS}. (Object contained in list at index {index} is not torch.tensor)")
     need_int("for_loop", count=count)
 
     def step(_: torch.Tensor, carried: Tensors) -> tuple[None, Tensors, Tensors]:
@@ -74,7 +73,9 @@ def cond(
 ) -> Tensors:
     """The results of one of two functions, chosen by a tensor's value. Only that one runs, on copies."""
     if not isinstance(then_inps, list) or not isinstance(else_inps, list):
-        raise ValueError("cond takes then_inps and else_inps as lists of tensors. (Object is not list)")
+        raise ValueError(
+            "poptorch.cond expects then_inps and else_inps tensors to be a list of tensors. (Object is not list)"
+        )
 
     def branch(body: Callable[..., Any], inputs: Tensors) -> Callable[[], Tensors]:
         return lambda: as_tensors(
@@ -90,7 +91,8 @@ def dynamic_slice(tensor: torch.Tensor, dim: int, start: torch.Tensor, size: int
 
     As on an IPU, a slice that runs past the end goes on from the beginning.
     """
-    need_tensor("dynamic_slice", tensor=tensor, start=start)
+    need_tensor(tensor, "dynamic_slice must take a torch.tensor input")
+    need_tensor(start, "Slice start argument to dynamic_slice must be a torch.tensor")
     need_int("dynamic_slice", Dimension=dim, Size=size, Step=step)
     return ops.dynamic_slice(tensor, dim, start, size, step, wrap=True)
 
@@ -98,7 +100,9 @@ def dynamic_slice(tensor: torch.Tensor, dim: int, start: torch.Tensor, size: int
 @poptorch_errors
 def dynamic_update(input: torch.Tensor, src: torch.Tensor, dim: int, start: torch.Tensor, size: int) -> torch.Tensor:
     """A copy of `input` in which `src` replaces the `size` entries from `start` along `dim`."""
-    need_tensor("dynamic_update", input=input, src=src, start=start)
+    need_tensor(input, "dynamic_update must take a torch.tensor input")
+    need_tensor(src, "Src argument to dynamic_update must be a torch.tensor")
+    need_tensor(start, "Slice start argument to dynamic_update must be a torch.tensor")
     need_int("dynamic_update", Dimension=dim, Size=size)
     if input.dim() != src.dim():
         raise Error(f"input and src tensors must have same dimensionality. ({input.dim()}) vs ({src.dim()})")
@@ -114,7 +118,8 @@ def ctc_beam_search_decoder(
     probs: torch.Tensor, lengths: torch.Tensor, blank: int = 0, beam_width: int = 100, top_paths: int = 1
 ) -> tuple[torch.Tensor, ...]:
     """Decode [time, batch, classes] log-probabilities into the best paths' log-probabilities, lengths and labels."""
-    need_tensor("ctc_beam_search_decoder", probs=probs, lengths=lengths)
+    need_tensor(probs, "ctc_beam_search_decoder: probs must be a torch.tensor argument")
+    need_tensor(lengths, "ctc_beam_search_decoder: lengths must be a torch.tensor argument")
     return tuple(ops.ctc_beam_search(probs, lengths, blank, beam_width, top_paths))
 
 
@@ -133,7 +138,7 @@ def ipu_print_tensor(
     close_bracket: str = ")",
 ) -> torch.Tensor:
     """Return `tensor`. In a wrapped model, each micro-batch prints it and its gradient to standard error."""
-    need_tensor("ipu_print_tensor", tensor=tensor)
+    need_tensor(tensor, "ipu print tensor must take a torch.tensor argument")
     style = ops.PrintStyle(
         summarise_threshold, edge_items, max_line_width, digits, float_format, separator, open_bracket, close_bracket
     )

@@ -17,14 +17,13 @@ from abele.frontends.poptorch.structure import tensors_in, with_tensors
 
 def nop(tensor: torch.Tensor) -> torch.Tensor:
     """A copy of `tensor`."""
-    need_tensor("nop", tensor=tensor)
+    need_tensor(tensor, "nop must take a torch.tensor argument")
     return tensor.clone()
 
 
 def set_available_memory(tensor: torch.Tensor, available_memory_proportion: float) -> torch.Tensor:
     """Return `tensor`. The proportion limited an op's scratch memory on the IPU's tiles."""
-    if not isinstance(tensor, torch.Tensor):
-        raise Error(f"You may only set available memory for torch.tensor values, not for {type(tensor)}.")
+    need_tensor(tensor, "You may only set available memory for torch.tensor values")
     return tensor
 
 
@@ -127,7 +126,7 @@ class MultiConv:
 
     def partialsTypes(self, value: torch.dtype | list[torch.dtype]) -> Self:
         if not all(dtype in (torch.float32, torch.float16) for dtype in _listed(value)):
-            raise ValueError(f"Invalid partials types: each must be torch.float or torch.half, not {value!r}.")
+            raise ValueError(f"Invalid partials types. Expecting torch.float or torch.half, not {value!r}.")
         return self._set("partialsTypes", value)
 
     def enableConvDithering(self, value: bool | list[bool] | None) -> Self:
@@ -168,7 +167,10 @@ class MultiConv:
             raise Error("Unexpected end_multi_conv: there is no convolution inside this poptorch.MultiConv.")
         for name, setting in self._settings.items():
             if type is None and len(_listed(setting)) not in (1, counter.count):
-                raise Error(f"MultiConv.{name} lists {len(setting)} values for {counter.count} convolutions.")
+                raise Error(
+                    f"MultiConv.{name} lists {len(setting)} values for {counter.count} convolutions: the number of "
+                    f"{name} parameter sets ({len(setting)}) does not match the number of input sets ({counter.count})."
+                )
 
 
 def _listed(value: Any) -> list[Any]:

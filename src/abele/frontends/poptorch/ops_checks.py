@@ -26,10 +26,9 @@ def poptorch_errors(function: Callable[P, R]) -> Callable[P, R]:
     return wrapper
 
 
-def need_tensor(op: str, **arguments: Any) -> None:
-    for name, value in arguments.items():
-        if not isinstance(value, torch.Tensor):
-            raise Error(f"{op} must take a torch.tensor as `{name}`. {type(value)} is not supported.")
+def need_tensor(value: Any, phrase: str) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise Error(f"{phrase}. {type(value)} is not supported.")
 
 
 def need_int(op: str, **arguments: Any) -> None:

@@ -94,8 +94,8 @@ def custom_op(
     """Apply a registered custom op, or one of PopART's built-in ops. The op decides the shapes of its results."""
     checked = {key: _attribute(key, value) for key, value in (attributes or {}).items()}
     tensors, examples = list(inputs), list(example_outputs)
-    if not all(isinstance(tensor, torch.Tensor) for tensor in tensors):
-        raise Error(f"The inputs of custom op {name} must all be tensors. Pass other values as attributes.")
+    if isinstance(inputs, torch.Tensor) or not all(isinstance(tensor, torch.Tensor) for tensor in tensors):
+        raise Error(f"The inputs of custom op {name} must be a list of tensors. Pass other values as attributes.")
     if op := ops.find_op(domain, name, domain_version):
         results = op(tensors, checked)
     elif (domain, name, domain_version) in BUILT_IN:
@@ -118,11 +118,13 @@ def custom_op(
 
 
 def _gather_last(data: torch.Tensor, indices: torch.Tensor, axis: int = -1) -> torch.Tensor:
-    if axis not in (-1, data.dim() - 1) or data.dim() != indices.dim() or data.shape[:-1] != indices.shape[:-1]:
-        raise Error(
-            "FastGatherLastDim gathers along the last dimension, and needs indices that match its input in all others, "
-            f"not {list(indices.shape)} for {list(data.shape)}."
-        )
+    shapes = f"FastGatherLastDim got an input of shape {list(data.shape)} and indices of shape {list(indices.shape)}."
+    if data.dim() != indices.dim():
+        raise Error(f"{shapes} Input and Index tensors do not have same rank.")
+    if data.shape[:-1] != indices.shape[:-1]:
+        raise Error(f"{shapes} Index tensor must have same dimensions as Input except for last dim.")
+    if axis not in (-1, data.dim() - 1):
+        raise Error(f"FastGatherLastDim gathers along the last dimension, not along {axis}.")
     return data.gather(-1, indices.long())
 
 

@@ -16,8 +16,8 @@ Batch = list[int] | torch.Tensor | None
 @poptorch_errors
 def fps(src: torch.Tensor, ptr: list[int], ratio: float = 0.5, random_start: bool = False) -> torch.Tensor:
     """Farthest point sampling: the indices of a share `ratio` of the points in each range `ptr[i] : ptr[i + 1]`."""
-    need_tensor("`fps`", src=src)
-    if not isinstance(ptr, list):
+    need_tensor(src, "`fps` must take a torch.tensor input")
+    if not isinstance(ptr, list) or any(isinstance(bound, float) for bound in ptr):
         raise Error("`ptr` must be a list of integers.")
     if len(ptr) < 2:
         raise Error("`ptr` must containt at least 2 elements.")  # Spelt as callers match it.
@@ -48,11 +48,14 @@ def _farthest(points: torch.Tensor, count: int, random_start: bool) -> torch.Ten
 
 def nearest(x: torch.Tensor, y: torch.Tensor, batch_x: Batch = None, batch_y: Batch = None) -> torch.Tensor:
     """For each point of `x`, the index of the nearest point of `y` that has the same batch number."""
-    need_tensor("`nearest`", x=x, y=y)
+    need_tensor(x, "`nearest` must take a torch.tensor `x` input")
+    need_tensor(y, "`nearest` must take a torch.tensor `y` input")
     if not all(isinstance(batch, list | torch.Tensor | None) for batch in (batch_x, batch_y)):
         raise Error(f"`batch_x` and `batch_y` must be torch.Tensors or lists, not {type(batch_x)} and {type(batch_y)}.")
     if x.dim() > 2 or y.dim() > 2:
         raise Error(f"Inputs `x` and `y` should be max 2D tensors, while `x` has {x.dim()} dims and `y` has {y.dim()}.")
+    if not len(y):
+        raise Error("`nearest` needs at least one point in `y`.")
     x, y = _rows(x), _rows(y)
     if x.shape[1] != y.shape[1]:
         raise Error(f"Inputs shapes inconsistent x.shape[1]={x.shape[1]} vs. y.shape[1]={y.shape[1]}")

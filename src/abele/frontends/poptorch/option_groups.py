@@ -6,17 +6,38 @@ from typing import Any, Self
 import torch
 
 from abele.errors import AbeleError
+from abele.fates import Fate, Option
 from abele.frontends.poptorch.enums import HalfFloatCastingBehavior, MeanReductionStrategy, ReductionType
 from abele.frontends.poptorch.errors import from_engine
 from abele.frontends.poptorch.log import logger
-from abele.frontends.poptorch.option_fates import POPART_OPTIONS
+from abele.frontends.poptorch.option_fates import POPART_OPTIONS, SCALING
 from abele.frontends.poptorch.settings import Freezable, Settings, require, require_type
-from abele.popart_options import PATTERNS
+from abele.popart_enums import Choice
+from abele.popart_options import LOSS_SCALING_RANGES, PATTERNS
 
 
 def require_count(name: str, value: int) -> None:
     require_type(name, value, int)
     require(value >= 1, f"{name} must be at least 1, but is {value}.")
+
+
+def _check_value(row: Option, value: Any) -> None:
+    """Refuse what would be taken for another value: "False" for true, or a stray number for the last choice."""
+    if row.fate is not Fate.HONOURED:
+        return
+    kind = type(row.default)
+    if isinstance(value, str) and row.default is not None and kind is not str:
+        raise AbeleError(f"Unknown string option {row.name}: it takes a value like {row.default!r}, not {value!r}.")
+    if issubclass(kind, Choice) and value not in list(kind):
+        choices = ", ".join(f"{choice.value} ({choice.name})" for choice in kind)
+        raise AbeleError(f"Value for {kind.__name__} out of range: {row.name} is {value!r}. Use one of {choices}.")
+
+
+def _check_loss_scaling(options: dict[str, Any]) -> None:
+    if options.get(SCALING + "enabled"):
+        for name, (least, most) in LOSS_SCALING_RANGES.items():
+            if not least <= (value := options.get(SCALING + name, least)) <= most:
+                raise AbeleError(f"Out of range value for '{name}'. It is {value}; use {least} to {most}.")
 
 
 class _PopartOptions(Freezable):
@@ -28,7 +49,8 @@ class _PopartOptions(Freezable):
     def set(self, key: str, value: Any) -> Self:
         self.checkIsFrozen()
         try:
-            POPART_OPTIONS.check(key, value)
+            _check_value(POPART_OPTIONS.check(key, value), value)
+            _check_loss_scaling(self.options | {key: value})
         except AbeleError as error:
             raise from_engine(error) from None
         self.options[key] = value
@@ -72,7 +94,7 @@ class _PrecisionOptions(Settings):
 
     def enableFloatingPointExceptions(self, enabled: bool) -> Self:
         """Make an operation that gives a NaN or an infinity, or compares a NaN, raise `poptorch.Error`."""
-        require_type("enableFloatingPointExceptions", enabled, bool)
+        require(isinstance(enabled, bool), f"enableFloatingPointExceptions needs to be set to a bool, not {enabled!r}.")
         self._popart_options.set("enableFloatingPointChecks", enabled)
         return self
 
@@ -84,7 +106,9 @@ class _PrecisionOptions(Settings):
     def setPartialsType(self, dtype: torch.dtype) -> Self:
         """The least precision for the sums inside products and convolutions. Abele always uses float32."""
         if dtype not in (torch.float32, torch.float16):
-            raise ValueError(f"setPartialsType takes torch.float or torch.half, not {dtype}.")
+            raise ValueError(
+                f"The parameter to setPartialsType should be either torch.float or torch.half, not {dtype}."
+            )
         name = "half" if dtype == torch.float16 else "float"
         self._popart_options.set("partialsTypeMatMuls", name).set("convolutionOptions", {"partialsType": name})
         return self
@@ -95,7 +119,7 @@ class _PrecisionOptions(Settings):
 
     def runningStatisticsAlwaysFloat(self, value: bool) -> Self:
         if not isinstance(value, bool):
-            raise ValueError(f"runningStatisticsAlwaysFloat takes a bool, not {value!r}.")
+            raise ValueError(f"runningStatisticsAlwaysFloat needs to be set to a bool, not {value!r}.")
         logger.warning("[Deprecated] runningStatisticsAlwaysFloat() has no effect: each buffer keeps its own dtype.")
         return self
 

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
@@ -210,8 +211,10 @@ class Options(Settings):
     # Recorded only
 
     def setAvailableMemoryProportion(self, available_memory_proportion: dict[str, float]) -> Self:
+        form = 'Available memory proportions are expected to be in a dictionary such as {"IPU0": 0.5}.'
+        require(isinstance(available_memory_proportion, Mapping), form)
         for key in available_memory_proportion:
-            require(key[:3] == "IPU" and key[3:].isdigit(), f"Invalid key: {key}. Keys look like 'IPU0'.")
+            require(str(key)[:3] == "IPU" and key[3:].isdigit(), f"{form} Invalid key: {key}")
         return self._with(available_memory_proportion={int(k[3:]): v for k, v in available_memory_proportion.items()})
 
     def syncPattern(self, sync_pattern: SyncPattern) -> Self:
@@ -263,7 +266,7 @@ class Options(Settings):
 
     def toDict(self) -> dict[str, Any]:
         """Every recorded value, in one flat dictionary."""
-        require(not self.defaultOutputMode(), "An output mode must be picked first. Call outputMode().")
+        require(not self.defaultOutputMode(), "An output mode must be picked before serialisation. Call outputMode().")
         merged = self._execution_strategy.backendOptions() | self._popart.options | self._values
         return merged | self._training.toDict() | self._distributed.toDict() | self._tensor_locations.toDict()
 
@@ -273,5 +276,9 @@ class Options(Settings):
 
 
 def _check_period(mode: OutputMode | None, period: int | None) -> None:
+    require(mode in (None, *OutputMode), f"output_mode must be a poptorch.OutputMode, not {mode!r}.")
     if mode == OutputMode.EveryN:
-        require(period and period > 0, f"OutputMode.EveryN needs a positive output_return_period, not {period}.")
+        require(
+            period and period > 0,
+            f"EveryN anchor must have output_return_period set to valid positive integer, not {period}.",
+        )

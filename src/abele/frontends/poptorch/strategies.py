@@ -1,6 +1,6 @@
 """Stages, phases and execution strategies. They are checked as on an IPU; on one device the blocks run in order."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 from abele.fates import nearest
@@ -13,7 +13,10 @@ class Stage:
     """Blocks, named by their `user_id`, that share an IPU."""
 
     def __init__(self, *block_ids: str) -> None:
-        require(all(isinstance(block, str) for block in block_ids), f"Block IDs are strings, but got {block_ids}.")
+        require(
+            all(isinstance(block, str) for block in block_ids),
+            f"Block IDs are supposed to be strings but got {block_ids}.",
+        )
         self._blocks = block_ids
         self._stage_id = -1
         self._phase_id = -1
@@ -34,6 +37,10 @@ class Phase:
     """Stages that run side by side. Block IDs in place of stages make up a single stage."""
 
     def __init__(self, *arg: Any) -> None:
+        require(
+            any(all(isinstance(item, kind) for item in arg) for kind in (Stage, str)),
+            f"All arguments must either be block IDs (strings) or Stages: {list(map(type, arg))}",
+        )
         self.stages: Sequence[Stage] = arg if all(isinstance(item, Stage) for item in arg) else [Stage(*arg)]
 
     def stage(self, idx: int) -> Stage:
@@ -41,7 +48,10 @@ class Phase:
 
     def ipus(self, *ipus: int) -> None:
         """Give each stage its IPU."""
-        require(len(ipus) == len(self.stages), f"Phase contains {len(self.stages)} stages, but got {len(ipus)} IPUs.")
+        require(
+            len(ipus) == len(self.stages),
+            f"Phase contains {len(self.stages)} stages but you provided {len(ipus)} ipus.",
+        )
         for stage, ipu in zip(self.stages, ipus, strict=True):
             stage.ipu(ipu)
 
@@ -62,7 +72,10 @@ class ExecutionStrategy:
     def stage(self, block_id: str) -> Stage:
         """The stage that holds this block."""
         known = self._block_map
-        require(block_id in known, f"Unknown Block '{block_id}', not among {list(known)}.{nearest(block_id, known)}")
+        require(
+            block_id in known,
+            f"Unknown Block '{block_id}' list of expected Blocks: {list(known)}.{nearest(block_id, known)}",
+        )
         return known[block_id]
 
     def onStartTracing(self) -> None:
@@ -87,6 +100,8 @@ class PipelinedExecution(ExecutionStrategy):
         if len(args) == 1 and isinstance(args[0], AutoStage):
             super().__init__([], args[0])
             return
+        for arg in args:
+            require(isinstance(arg, Stage | Iterable), f"Give stages, block IDs or one AutoStage alone, not {arg!r}.")
         stages = [a if isinstance(a, Stage) else Stage(a) if isinstance(a, str) else Stage(*a) for a in args]
         for index, stage in enumerate(stages):
             stage._stage_id = index
@@ -106,7 +121,7 @@ class PhasedExecution(ExecutionStrategy):
     _serial: bool
 
     def __init__(self, *phases: Any) -> None:
-        require(phases, "Phased execution has no AutoStage. Give the phases.")
+        require(phases, "There is currently no AutoStage for PhasedExecution. Give the phases.")
         self._phases = [p if isinstance(p, Phase) else Phase(*p) if isinstance(p, list) else Phase(p) for p in phases]
         for index, phase in enumerate(self._phases):
             for stage in phase.stages:
@@ -116,7 +131,10 @@ class PhasedExecution(ExecutionStrategy):
         super().__init__([stage for phase in self._phases for stage in phase.stages])
 
     def phase(self, phase: int) -> Phase:
-        require(phase in range(len(self._phases)), f"There is no phase {phase!r} among {len(self._phases)}.")
+        require(
+            phase in range(len(self._phases)),
+            f"Phases are identified by positive integers or 0. There is no phase {phase!r} of {len(self._phases)}.",
+        )
         return self._phases[phase]
 
     def useSeparateBackwardPhase(self, use: bool = True) -> Self:

@@ -1,4 +1,4 @@
-"""One small function for each op, in files by family. Importing a file registers its rules."""
+"""One small function for each op, in files by family. Importing a file registers its rules or constraints."""
 
 from abele.onnx.rules import (  # noqa: F401
     activations,
@@ -8,6 +8,7 @@ from abele.onnx.rules import (  # noqa: F401
     indexing,
     linear,
     losses,
+    mistakes,
     normalization,
     quantization,
     random,

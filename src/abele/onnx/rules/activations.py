@@ -10,7 +10,7 @@ from torch import Tensor
 from abele.onnx.checks import axis_of, one_of
 from abele.onnx.evaluate import Call
 from abele.onnx.registry import graphcore, lowers
-from abele.onnx.rules.arithmetic import with_corners
+from abele.onnx.rules.arithmetic import check_broadcast, with_corners
 
 lowers("Relu")(lambda x: torch.relu(x))
 lowers("Sigmoid")(lambda x: torch.sigmoid(x))
@@ -43,6 +43,7 @@ def leaky_relu(x: Tensor, *, call: Call, alpha: float = 0.01) -> Tensor:
 def prelu(x: Tensor, slope: Tensor, *, call: Call) -> Tensor:
     if call.node.opset < 7 and slope.dim() == 1 and x.dim() > 2 and slope.numel() == x.shape[1]:
         slope = slope.reshape(-1, *[1] * (x.dim() - 2))
+    check_broadcast(call, x, slope)
     return torch.where(x < 0, x * slope, x)
 
 

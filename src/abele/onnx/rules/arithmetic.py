@@ -52,13 +52,13 @@ def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> 
 
 
 def check_broadcast(call: Call, a: Tensor, b: Tensor) -> None:
-    if any(m != n and 1 not in (m, n) for m, n in zip(reversed(a.shape), reversed(b.shape), strict=False)):
-        raise Verbatim(
-            f"np broadcasting failed on '{call.node}', frames {list(a.shape)} and {list(b.shape)} are not aligned"
-        )
-    checked_shape(
-        [m if n == 1 else n for m, n in itertools.zip_longest(a.shape[::-1], b.shape[::-1], fillvalue=1)][::-1]
-    )
+    check_frames(call, a.shape, b.shape)
+
+
+def check_frames(call: Call, a: Sequence[int], b: Sequence[int]) -> None:
+    if any(m != n and 1 not in (m, n) for m, n in zip(reversed(a), reversed(b), strict=False)):
+        raise Verbatim(f"np broadcasting failed on '{call.node}', frames {list(a)} and {list(b)} are not aligned")
+    checked_shape([m if n == 1 else n for m, n in itertools.zip_longest(a[::-1], b[::-1], fillvalue=1)][::-1])
 
 
 def same_type(call: Call, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:

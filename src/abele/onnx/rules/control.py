@@ -186,8 +186,6 @@ def packed_data_block(
 
 @graphcore("CopyVarUpdate", updates=["variable"], effect=True, unsigned=True)
 def copy_var_update(variable: Tensor, value: Tensor, *, call: Call) -> Tensor:
-    if (value.shape, value.dtype) != (variable.shape, variable.dtype):
-        raise AbeleError("The variable and its new value differ in shape or type.")
     if not call.update(0, value):
         raise AbeleError("Its first input must be an initializer of the model, and it cannot be in a loop or a branch.")
     return value.detach()

@@ -15,7 +15,7 @@ from abele.onnx.files import checked_shape
 from abele.onnx.registry import graphcore, lowers
 from abele.ops.bodies import local
 
-_SCATTER_REDUCTIONS = {"add": "sum", "sum": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
+SCATTER_REDUCTIONS = {"add": "sum", "sum": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
 
 
 def _from_front(indices: Tensor, size: int) -> Tensor:
@@ -86,21 +86,21 @@ def _spelt_out(indices: Tensor, target: Tensor, axis: int) -> Tensor:
 def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none") -> Tensor:
     axis = axis_of(axis, x.dim())
     indices = _from_front(indices, x.shape[axis])
-    if one_of("reduction", reduction, ("none", *_SCATTER_REDUCTIONS)) == "none":
+    if one_of("reduction", reduction, ("none", *SCATTER_REDUCTIONS)) == "none":
         return x.scatter(axis, indices, updates)
-    return x.scatter_reduce(axis, _spelt_out(indices, x, axis), updates, _SCATTER_REDUCTIONS[reduction])
+    return x.scatter_reduce(axis, _spelt_out(indices, x, axis), updates, SCATTER_REDUCTIONS[reduction])
 
 
 @lowers("ScatterND")
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
     depth = indices.shape[-1]
-    if one_of("reduction", reduction, ("none", *_SCATTER_REDUCTIONS)) in ("none", "add"):
+    if one_of("reduction", reduction, ("none", *SCATTER_REDUCTIONS)) in ("none", "add"):
         return x.index_put(_coordinates(x, indices), updates, accumulate=reduction == "add")
     rows = torch.arange(math.prod(x.shape[:depth]), device=x.device).reshape(x.shape[:depth])
     updates = updates.reshape(-1, math.prod(x.shape[depth:]))
     targets = rows[_coordinates(x, indices)].reshape(-1, 1).expand_as(updates)
     return (
-        x.reshape(rows.numel(), -1).scatter_reduce(0, targets, updates, _SCATTER_REDUCTIONS[reduction]).reshape(x.shape)
+        x.reshape(rows.numel(), -1).scatter_reduce(0, targets, updates, SCATTER_REDUCTIONS[reduction]).reshape(x.shape)
     )
 
 
@@ -138,13 +138,10 @@ def scatter_reduce(
     enable_index_broadcast: int = 1,
 ) -> Tensor:
     """Without initial values, a position that nothing is scattered to holds 0, or 1 for a product."""
-    for name, value in ("axis_size", axis_size), ("group_size", group_size):
-        if value <= 0:
-            raise AbeleError(f"ScatterReduceOp {name} = {value} is not valid: must be > 0.")
     axis = _gather_axis(source, axis, "ScatterReduceOp")
     indices = _aligned_indices(indices, source, axis, group_size > 1, bool(enable_index_broadcast))
     source = source[tuple(slice(size) for size in indices.shape)]
-    reduction = one_of("reduction", reduction.lower(), ("none", *_SCATTER_REDUCTIONS))
+    reduction = reduction.lower()
     shape = checked_shape([*indices.shape[:axis], axis_size, *indices.shape[axis + 1 :]])
     base = source.new_full(shape, int(reduction == "mul")) if initial is None else initial
     indices = _spelt_out(indices, base, axis)
@@ -155,7 +152,7 @@ def scatter_reduce(
     if reduction == "mul":
         return base.scatter_reduce(axis, indices, source, "prod")
     return _ScatteredExtreme.apply(
-        *local([base, source]), indices, axis, _SCATTER_REDUCTIONS[reduction], initial is not None
+        *local([base, source]), indices, axis, SCATTER_REDUCTIONS[reduction], initial is not None
     )
 
 
@@ -231,6 +228,8 @@ def dynamic_slice(
 def _write_block(x: Tensor, source: Tensor | None, block: list[tuple[int, Tensor, int]], add: bool) -> Tensor:
     """Write `source`, or zeros, into the block. Over several axes, that is one slab within another."""
     if not block:
+        if source is not None and source.numel() != x.numel():
+            raise AbeleError(f"The update is {spaced(source.shape)}, but the axes and sizes pick {spaced(x.shape)}.")
         source = torch.zeros_like(x) if source is None else source.reshape(x.shape)
         return x + source if add else source
     (axis, start, size), *inner = block

@@ -13,7 +13,7 @@ from abele.onnx.evaluate import Call
 from abele.onnx.files import checked_shape, torch_dtype
 from abele.onnx.graph import Graph
 from abele.onnx.registry import Verbatim, lowers
-from abele.onnx.rules.arithmetic import check_broadcast, same_type
+from abele.onnx.rules.arithmetic import check_broadcast, check_frames, same_type
 
 
 def _check_operands(call: Call, a: Tensor, b: Tensor) -> None:
@@ -26,6 +26,7 @@ def _check_operands(call: Call, a: Tensor, b: Tensor) -> None:
             f"{call.node} contracting dimensions unequal: "
             f"lhs '{left}' {spaced(a.shape)}, rhs '{right}' {spaced(b.shape)}"
         )
+    check_frames(call, a.shape[:-2], b.shape[:-2])
     checked_shape([*a.shape[:-1], *b.shape[1:][-1:]])
 
 
@@ -86,6 +87,7 @@ def gemm(
     _check_operands(call, a, b)
     plain = a.dim() == b.dim() == 2 and a.is_floating_point()
     if c is not None and plain and c.dim() <= 2 and beta != 0:
+        check_frames(call, (len(a), b.shape[1]), c.shape)
         return torch.addmm(same_type(call, a, c)[1], a, b, alpha=alpha, beta=beta)
     result = a @ b if alpha == 1 else alpha * (a @ b)
     if c is not None:

@@ -9,14 +9,12 @@ from torch import Tensor
 from abele import ops
 from abele.errors import AbeleError
 from abele.ir import TensorSpec, primitive
-from abele.onnx.checks import info, one_of, spaced
+from abele.onnx.checks import info, spaced
 from abele.onnx.evaluate import Call
 from abele.onnx.files import torch_dtype
 from abele.onnx.registry import Verbatim, graphcore, lowers
 from abele.ops.bodies import local
 from abele.torch_compat.ctc import ctc_backward, ctc_forward
-
-_REDUCTIONS = ("Sum", "Mean", "None")
 
 
 def _precise(x: Tensor) -> Tensor:
@@ -24,7 +22,7 @@ def _precise(x: Tensor) -> Tensor:
 
 
 def _reduce(x: Tensor, reduction: str) -> Tensor:
-    if one_of("reduction", reduction, _REDUCTIONS) == "None":
+    if reduction == "None":
         return x
     return x.sum() if reduction == "Sum" else x.mean() if x.is_floating_point() else x.sum() / x.numel()
 
@@ -139,17 +137,6 @@ def cross_entropy(
     ), logarithms
 
 
-def _check_ctc_input(log_probs: Tensor, **lengths: Tensor) -> None:
-    if log_probs.dim() != 3 or not log_probs.is_floating_point():
-        raise AbeleError(f"expected a 'logarithmized probabilities' tensor of floats, of rank 3, got {info(log_probs)}")
-    for name, tensor in lengths.items():
-        if tensor.shape != log_probs.shape[1:2] or tensor.is_floating_point():
-            raise AbeleError(
-                f"expected a '{name} lengths' tensor of shape {spaced(log_probs.shape[1:2])} of integers, "
-                f"got {info(tensor)}"
-            )
-
-
 @graphcore("Ctc")
 def ctc_loss(
     log_probs: Tensor,
@@ -164,9 +151,6 @@ def ctc_loss(
     enableReducedClassesInLabel: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """The loss, and its gradient with respect to the log-probabilities, which PopART keeps for the backward pass."""
-    _check_ctc_input(log_probs, input=input_lengths, target=target_lengths)
-    if targets.dim() != 2 or targets.shape[0] != log_probs.shape[1] or targets.is_floating_point():
-        raise AbeleError(f"expected a 'targets' tensor of rank 2 with a row for each sample, got {info(targets)}")
     integers = targets.long(), input_lengths.long(), target_lengths.long()
     losses, gradient = _Ctc.apply(*local([_precise(log_probs)]), *integers, blank, bool(zeroInfinity))
     losses = losses / target_lengths.clamp_min(1) if reduction == "Mean" else losses
@@ -202,6 +186,5 @@ class _Ctc(torch.autograd.Function):
 def ctc_beam_search(
     log_probs: Tensor, lengths: Tensor, *, blank: int = 0, beam_width: int = 100, top_paths: int = 1
 ) -> tuple:
-    _check_ctc_input(log_probs, data=lengths)
     scores, path_lengths, paths = ops.ctc_beam_search(log_probs, lengths, blank, beam_width, top_paths)
     return scores, path_lengths.to(torch.uint32), paths.to(torch.uint32)

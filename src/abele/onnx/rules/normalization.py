@@ -81,6 +81,11 @@ def batch_norm(
 def _group_norm(x: Tensor, scale: Tensor, bias: Tensor, groups: int, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
     if x.dim() < 2 or groups < 1 or x.shape[1] % groups:
         raise AbeleError(f"The channels of the shape {list(x.shape)} do not divide into {groups} groups.")
+    if not scale.numel() == bias.numel() == x.shape[1]:
+        raise AbeleError(
+            f"The scale and the bias have {scale.numel()} and {bias.numel()} values, not one for each of "
+            f"{x.shape[1]} channels."
+        )
     scale, bias = (parameter.reshape(x.shape[1]).to(x.dtype) for parameter in (scale, bias))
     sizes = x.shape[0], x.shape[1], math.prod(x.shape[2:])
     return torch.native_group_norm(x.contiguous(), scale, bias, *sizes, groups, epsilon)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from abele.errors import AbeleError
-from abele.onnx.checks import scalar, spaced
+from abele.onnx.checks import dtype_name, scalar, spaced
 from abele.onnx.evaluate import Call
 from abele.onnx.files import checked_shape, torch_dtype
 from abele.onnx.registry import Verbatim, graphcore, lowers
@@ -22,7 +22,7 @@ def _draw(
 ) -> Tensor:
     _refuse_seed(seed)
     if not dtype.is_floating_point:
-        raise AbeleError(f"Unsupported data type requested: {dtype}. The op draws floats.")
+        raise AbeleError(f"Unsupported data type requested: {dtype_name(dtype)}. The op draws floats.")
     if dtype == torch.float64:
         call.needs_later_opset("Unsupported data type requested. The data type DOUBLE is not supported in Poplar.")
     numbers = function(checked_shape(shape), dtype=torch.promote_types(dtype, torch.float32))

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from abele.errors import AbeleError
-from abele.onnx.checks import one_of
 from abele.onnx.evaluate import Call
 from abele.onnx.registry import graphcore, lowers
 from abele.onnx.rules.control import scan
@@ -125,15 +124,12 @@ def _layer(op: str, gates: int, defaults: list[str], make_cell: Callable[..., Ce
         output_sequence: int = 0,
     ) -> tuple[Tensor, ...]:
         size, count = recurrence.shape[-1], 1 + (direction == "bidirectional")
-        one_of("direction", direction, ("forward", "reverse", "bidirectional", "backward"))
-        _check_layer(weights, recurrence, gates, count, hidden_size)
         names = _names_for(op, activations, defaults, count)
         functions = _activations(names, activation_alpha, activation_beta)
         if clip is not None:  # It bounds the gates, but not what an LSTM's third activation makes of the cell.
             call.needs_later_opset("Attribute `clip' is not supported.")
             functions = [f if op == "LSTM" and i % 3 == 2 else _clipped(f, clip) for i, f in enumerate(functions)]
         x = x.transpose(0, 1) if layout else x
-        _check_lengths(lengths, x)
         bias = x.new_zeros(count, 2 * gates * size) if bias is None else bias
         initial = [
             x.new_zeros(count, x.shape[1], size) if state is None else state.transpose(0, 1) if layout else state
@@ -147,7 +143,7 @@ def _layer(op: str, gates: int, defaults: list[str], make_cell: Callable[..., Ce
             cell = make_cell(
                 _Direction(index, recurrence[index], recurrence_bias if apart else input_bias + recurrence_bias, own),
                 peepholes,
-                input_forget or linear_before_reset,
+                linear_before_reset if apart else input_forget,
             )
             backwards = index == 1 or direction in ("reverse", "backward")
             inputs = F.linear(_reversed(x, lengths) if backwards else x, weights[index], input_bias if apart else None)
@@ -158,27 +154,6 @@ def _layer(op: str, gates: int, defaults: list[str], make_cell: Callable[..., Ce
         return (y.permute(2, 1, 0, 3), *(s.transpose(0, 1) for s in finals)) if layout else (y.transpose(0, 1), *finals)
 
 
-def _check_layer(weights: Tensor, recurrence: Tensor, gates: int, directions: int, hidden_size: int | None) -> None:
-    size = recurrence.shape[-1]
-    if hidden_size not in (None, size):
-        raise AbeleError(
-            f"hidden_size attribute ({hidden_size}) does not match hidden size calculated from recurrenceWeights "
-            f"tensor ({size})."
-        )
-    if directions == 2 and len(weights) == 1:
-        raise AbeleError("With weights for one direction, the op only supports `forward' or `reverse' direction.")
-    for name, tensor in ("W", weights), ("R", recurrence):
-        if tensor.dim() != 3 or tensor.shape[:2] != (directions, gates * size):
-            raise AbeleError(f"Bad {name} shape {list(tensor.shape)}, should start with {[directions, gates * size]}")
-
-
-def _check_lengths(lengths: Tensor | None, x: Tensor) -> None:
-    if lengths is not None and lengths.dim() != 1:
-        raise AbeleError(f"Invalid rank for sequence length tensor : {lengths.dim()} != 1")
-    if lengths is not None and len(lengths) != x.shape[1]:
-        raise AbeleError(f"Incorrect sequence len shape : {list(lengths.shape)} != [{x.shape[1]}]")
-
-
 def _names_for(op: str, names: list[str] | None, defaults: list[str], directions: int) -> list[str]:
     if names is None or (op == "RNN" and names == ["Tanh", "Tanh"]):  # The schema's default, whatever the direction.
         return defaults * directions
@@ -186,7 +161,11 @@ def _names_for(op: str, names: list[str] | None, defaults: list[str], directions
         # PopART's short forms: the gates' activation, then that of the other two.
         names = [names[0], *(names[1:] or ["Tanh"]) * 2] * directions
     if len(names) != len(defaults) * directions:
-        raise AbeleError(f"{op} only supports {len(defaults)} activation(s) per direction, {len(names)} were specified")
+        count = len(defaults) * directions
+        surplus = f"Too many activations ({len(names)}) specified. " * (len(names) > count)
+        raise AbeleError(
+            f"{surplus}{op} only supports {count} activation{'s' * (count > 1)}, {len(names)} were specified"
+        )
     return names
 
 
@@ -253,7 +232,6 @@ def packed_lstm(
     for (name, shape), tensor in zip(shapes.items(), (weights, bias, initial), strict=True):
         if tensor is not None and tensor.shape != shape:
             raise AbeleError(f"Bad {name} shape {list(tensor.shape)}, should be {list(shape)}")
-    _check_lengths(lengths, x)
     order = (1, 3, 0, 2)
     matrix = torch.cat([weights[gate].t() for gate in order])
     shift = x.new_zeros(4 * size) if bias is None else torch.cat([bias[gate] for gate in order])

@@ -17,6 +17,8 @@ from abele.ops.bodies import local
 def _reduced_axes(x: Tensor, axes: list[int] | None) -> list[int]:
     if axes is None or axes == []:
         return list(range(x.dim()))
+    if x.dim() == 0:
+        raise AbeleError(f"Reduce input rank must be greater than 0: a scalar has no axes {axes}.")
     return sorted({axis_of(axis, x.dim()) for axis in listed(axes)})
 
 
@@ -150,12 +152,6 @@ def log_cum_sum_exp(x: Tensor, *, axis: int = 0) -> Tensor:
 
 @graphcore("Bucketize")
 def bucketize(x: Tensor, boundaries: Tensor, *, right: int = 0) -> Tensor:
-    if boundaries.dim() != 1:
-        raise AbeleError(f"The boundaries tensor is not a 1-D tensor. The boundaries tensor rank = {boundaries.dim()}.")
-    if x.dtype != boundaries.dtype:
-        raise AbeleError(f"The input and boundaries tensors have different data types: {x.dtype}, {boundaries.dtype}.")
-    if right not in (0, 1):
-        raise AbeleError(f"right = {right} is not valid: must be either 0 or 1.")
     return torch.bucketize(x.detach().contiguous(), boundaries.detach(), out_int32=True, right=bool(right))
 
 

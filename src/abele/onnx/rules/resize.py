@@ -14,7 +14,7 @@ from abele.onnx.evaluate import Call
 from abele.onnx.files import checked_shape
 from abele.onnx.registry import graphcore, lowers
 
-_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
     "round_prefer_ceil": lambda x: np.floor(x + 0.5),
     "floor": np.floor,
@@ -52,11 +52,11 @@ def _taps(sources: np.ndarray, cubic: float | None, shrink: float) -> tuple[np.n
 
 
 def _targets(old: list[int], scales: Any, sizes: Any, policy: str) -> tuple[list[float], list[int]]:
-    if bool(scales) == bool(sizes):
-        raise AbeleError("Resize op needs exactly one of the inputs `sizes` and `scales`. Leave the other empty.")
-    if len(scales or sizes) != len(old):
+    if sizes and len(sizes) != len(old):
+        raise AbeleError(f"The length of sizes ({len(sizes)}) does not match the rank of input shape ({len(old)})")
+    if not sizes and len(scales) != len(old):
         raise AbeleError(
-            f"The number of dimensions of the resize op {'scales' if scales else 'sizes'} ({len(scales or sizes)}) "
+            f"The number of dimensions of the resize op scales ({len(scales)}) "
             f"must match the number of dimensions of the input ({len(old)})"
         )
     if scales:
@@ -90,7 +90,7 @@ def resize(
 ) -> Tensor:
     axes, dtype = axes_of(axes or list(range(x.dim())), x.dim()), x.dtype
     scales, sizes = _targets([x.shape[axis] for axis in axes], scales, sizes, keep_aspect_ratio_policy)
-    nearest = one_of("mode", mode, ("nearest", "linear", "cubic")) == "nearest"
+    nearest = mode == "nearest"
     placement = "asymmetric" if nearest and nearest_mode == "pytorch" else coordinate_transformation_mode
     crop = placement == "tf_crop_and_resize"
     roi, outside = roi if crop else [0] * len(axes) + [1] * len(axes), []
@@ -106,7 +106,7 @@ def resize(
         if crop:
             outside.append(call.constant(((sources < 0) | (sources > size - 1)).reshape(-1, *trailing), torch.bool))
         if nearest:
-            picked = _ROUNDINGS[one_of("nearest_mode", nearest_mode, _ROUNDINGS)](sources)
+            picked = ROUNDINGS[nearest_mode](sources)
             x = x.index_select(axis, call.constant(picked.clip(0, size - 1), torch.int64))
             continue
         indices, weights = _taps(sources, cubic_coeff_a if mode == "cubic" else None, min(scale, 1) if antialias else 1)

@@ -60,9 +60,6 @@ def roi_align(
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
 ) -> Tensor:
-    for name, tensor, rank in ("data", x, 4), ("rois", rois, 2), ("batch_index", batch_indices, 1):
-        if tensor.dim() != rank:
-            raise AbeleError(f"The size of input {name} must be {rank}")
     precise = torch.promote_types(x.dtype, torch.float32)
     centred = (
         coordinate_transformation_mode == "half_pixel" if coordinate_transformation_mode else call.node.opset >= 16
@@ -150,11 +147,6 @@ def _b_spline(t: Tensor, degree: int) -> Tensor:
 def spline_basis(
     pseudo: Tensor, kernel_size: Tensor, is_open: Tensor, *, call: Call, degree: int = 1
 ) -> tuple[Tensor, Tensor]:
-    for name, tensor, rank in ("pseudo", pseudo, 2), ("kernelSize", kernel_size, 1), ("isOpenSpline", is_open, 1):
-        if tensor.dim() != rank:
-            raise AbeleError(f"{name} tensor is not a {rank}-D tensor. Its rank = {tensor.dim()}.")
-    if not 0 <= degree <= 3:
-        raise AbeleError(f"degree = {degree} is not valid: must be between 0 and 3.")
     dimensions, sizes = pseudo.shape[1], kernel_size.long()
     checked_shape([len(pseudo), (degree + 1) ** dimensions])
     at = pseudo.to(torch.promote_types(pseudo.dtype, torch.float32)) * (sizes - degree * is_open.long())
@@ -169,8 +161,5 @@ def spline_basis(
 
 @graphcore("SplineWeighting")
 def spline_weighting(x: Tensor, weight: Tensor, basis: Tensor, indices: Tensor) -> Tensor:
-    for name, tensor, rank in ("input", x, 2), ("weight", weight, 3), ("basis", basis, 2), ("weightIndex", indices, 2):
-        if tensor.dim() != rank:
-            raise AbeleError(f"{name} tensor is not a {rank}-D tensor. Its rank = {tensor.dim()}.")
     shares = basis.new_zeros(len(x), len(weight)).scatter_add(1, indices.long(), basis)
     return (shares.unsqueeze(2) * x.unsqueeze(1)).flatten(1) @ weight.flatten(0, 1)

@@ -9,7 +9,7 @@ from onnx import TensorProto
 from torch import Tensor
 
 from abele.errors import AbeleError
-from abele.onnx.checks import axes_of, listed, one_of, scalar, spaced
+from abele.onnx.checks import axes_of, axis_of, listed, scalar, spaced
 from abele.onnx.evaluate import Call
 from abele.onnx.files import checked_shape, torch_dtype
 from abele.onnx.registry import Verbatim, graphcore, lowers
@@ -30,7 +30,8 @@ def constant(
     given += [torch.tensor(v, dtype=torch.float32) for v in (value_float, value_floats) if v is not None]
     given += [torch.tensor(v, dtype=torch.int64) for v in (value_int, value_ints) if v is not None]
     if len(given) != 1:
-        raise AbeleError("A constant needs exactly one 'value' attribute.")
+        found = "Found more than one" if given else "Could not find the"
+        raise AbeleError(f"{found} 'value' attribute on the constant node.")
     return given[0]
 
 
@@ -151,6 +152,8 @@ def transpose(x: Tensor, *, perm: list[int] | None = None) -> Tensor:
             f"Rank of permutation tensor {spaced(perm)}, rank {len(perm)} must be equal to rank of input tensor, "
             f"shape {spaced(x.shape)}, rank {x.dim()}."
         )
+    if perm and len({axis_of(axis, x.dim()) for axis in perm}) < len(perm):
+        raise AbeleError(f"perm is {perm}, but must name each axis once.")
     return x.permute(perm or list(reversed(range(x.dim()))))
 
 
@@ -167,8 +170,6 @@ def expand(x: Tensor, shape: list[int]) -> Tensor:
 
 @lowers("Tile", static=["repeats"])
 def tile(x: Tensor, repeats: list[int]) -> Tensor:
-    if len(repeats) != x.dim():
-        raise AbeleError(f"'Repeats' tensor {repeats} should have one element for each of {x.dim()} dimensions.")
     checked_shape([size * count for size, count in zip(x.shape, repeats, strict=True)])
     return x.repeat(repeats)
 
@@ -212,7 +213,7 @@ def split_(x: Tensor, split: list[int] | None = None, *, call: Call, axis: int =
         chunk = -(-size // parts)
         split = [min(chunk, max(size - index * chunk, 0)) for index in range(parts)]
     if sum(split) != size:
-        raise AbeleError(f"splits {spaced(split)} invalid for dimension of size {size}")
+        raise AbeleError(f"The parts are {spaced(split)}: splits {sum(split)} invalid for dimension of size {size}")
     return tuple(x.split(split, axis))
 
 
@@ -252,7 +253,7 @@ def reverse(x: Tensor, *, dimensions: list[int]) -> Tensor:
         if axis >= x.dim():
             raise AbeleError(f"invalid dimension '{axis}' for input tensor of rank {x.dim()}")
         if dimensions.count(axis) > 1:
-            raise AbeleError(f"Dimension {axis} appears multiple times in the list of dimensions")
+            raise AbeleError(f"Dimension {axis} appears multiple times in the list of dimensions of ReverseOp.")
     return x.flip(dimensions)
 
 
@@ -267,14 +268,14 @@ def pad(
 ) -> Tensor:
     axes = list(range(x.dim())) if axes is None else axes_of(axes, x.dim())
     if len(pads) != 2 * len(axes):
-        raise AbeleError(f"The pads {pads} do not have two values for each of {len(axes)} axes.")
+        raise AbeleError(f"Expected pads to be exactly 2x the number of axes, {len(axes)}, but they are {pads}.")
     before, after = [0] * x.dim(), [0] * x.dim()
     for index, axis in enumerate(axes):
         before[axis], after[axis] = pads[index], pads[index + len(axes)]
     checked_shape([sum(sizes) for sizes in zip(before, x.shape, after, strict=True)])
     amounts = torch_pads(before, after)
     added, removed = [max(amount, 0) for amount in amounts], [min(amount, 0) for amount in amounts]
-    if one_of("mode", mode, ("constant", "reflect", "edge", "wrap")) == "constant":
+    if mode == "constant":
         number = call.as_python(value) if isinstance(value, Tensor) else value or 0
         if number is not None:
             x = F.pad(x, added, value=scalar(number or 0))
@@ -302,7 +303,7 @@ def _source_of(positions: Tensor, size: int, mode: str) -> Tensor:
 @graphcore("DepthToSpace")
 def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     n, c, h, w = x.shape
-    if one_of("mode", mode, ("DCR", "CRD")) == "DCR":
+    if mode == "DCR":
         x = x.reshape(n, blocksize, blocksize, c // blocksize**2, h, w).permute(0, 3, 4, 1, 5, 2)
     else:
         x = x.reshape(n, c // blocksize**2, blocksize, blocksize, h, w).permute(0, 1, 4, 2, 5, 3)
@@ -313,7 +314,7 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
 def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     n, c, h, w = x.shape
     x = x.reshape(n, c, h // blocksize, blocksize, w // blocksize, blocksize)
-    x = x.permute((0, 3, 5, 1, 2, 4) if one_of("mode", mode, ("DCR", "CRD")) == "DCR" else (0, 1, 3, 5, 2, 4))
+    x = x.permute((0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
     return x.reshape(n, c * blocksize**2, h // blocksize, w // blocksize)
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from abele.errors import AbeleError
-from abele.onnx.checks import one_of
+from abele.onnx.checks import spaced
 from abele.onnx.evaluate import Call
 from abele.onnx.files import checked_shape
 from abele.onnx.registry import graphcore, lowers
@@ -52,7 +52,7 @@ class Window:
         pads = _per_axis("pads", pads, 2 * rank, 0)
         strides, dilations = _per_axis("strides", strides, rank, 1), _per_axis("dilations", dilations, rank, 1)
         window = cls(list(sizes), list(kernel), strides, dilations, pads[:rank], pads[rank:])
-        if one_of("auto_pad", auto_pad, ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")).startswith("SAME"):
+        if auto_pad.startswith("SAME"):
             totals = [
                 max((-(-size // stride) - 1) * stride + span - size, 0)
                 for size, stride, span in zip(sizes, strides, window.spans, strict=True)
@@ -65,6 +65,18 @@ class Window:
     @property
     def spans(self) -> list[int]:
         return [(size - 1) * dilation + 1 for size, dilation in zip(self.kernel, self.dilations, strict=True)]
+
+    def check_fit(self, extra: Ints = ()) -> None:
+        """Refuse a kernel that is wider than the padded input."""
+        axes = zip(self.sizes, self.before, self.after, extra or [0] * len(self.sizes), strict=True)
+        sizes = [
+            (sum(axis) - span) // step + 1 for axis, span, step in zip(axes, self.spans, self.strides, strict=True)
+        ]
+        if min(sizes) < 1:
+            raise AbeleError(
+                f"Window parameter values combine to give invalid spatial output shape: {spaced(sizes)}. "
+                f"The kernel spans {spaced(self.spans)} of an input of {spaced(self.sizes)}."
+            )
 
     @property
     def symmetric(self) -> bool:
@@ -105,15 +117,12 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, gr
             f"Invalid value for group ({group}): number of input channels ({x.shape[1]}) / group ({group}) should be "
             f"equal to the weight inputs second dimension ({weight.shape[1]})"
         )
+    if x.numel():
+        window.check_fit()
     rank = len(window.kernel)
     x, pads = (x, window.before) if window.symmetric else (window.pad(x), [0] * rank)
     bias = None if bias is None else bias.reshape(-1)
     return torch.convolution(x, weight, bias, window.strides, pads, window.dilations, False, [0] * rank, group)
-
-
-def _check_kernel(kernel_shape: Ints, weight: Tensor) -> None:
-    if kernel_shape and list(kernel_shape) != list(weight.shape[2:]):
-        raise AbeleError(f"kernel_shape, {list(kernel_shape)}, does not match the weights' shape {list(weight.shape)}.")
 
 
 @lowers("Conv")
@@ -130,7 +139,6 @@ def conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    _check_kernel(kernel_shape, weight)
     window = Window.over(x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad)
     return _convolve(*same_type(call, x, weight), bias, window, group)
 
@@ -151,9 +159,6 @@ def conv_transpose(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    _check_kernel(kernel_shape, weight)
-    if x.shape[1] != weight.shape[0]:
-        raise AbeleError(f"Unexpected number of channels in the input tensor: {x.shape[1]}, not {weight.shape[0]}.")
     window = Window.over(x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad)
     rank = len(window.kernel)
     extra = _per_axis("output_padding", output_padding, rank, 0)
@@ -227,6 +232,7 @@ def max_pool(
 ) -> Any:
     window = Window.over(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
     rank, extra = len(kernel_shape), window.overhang(ceil_mode)
+    window.check_fit(extra)
     if max(window.dilations) > 1:
         call.needs_later_opset("Dilations of value other than 1 are currently not supported.")
     lowest = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
@@ -263,6 +269,7 @@ def average_pool(
 ) -> Tensor:
     window = Window.over(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
     rank, extra = len(kernel_shape), window.overhang(ceil_mode)
+    window.check_fit(extra)
     if window.fits_torch_pooling and rank < 3 and max(window.dilations) == 1 and not any(extra):
         pool = getattr(F, f"avg_pool{rank}d")
         return pool(x, window.kernel, window.strides, window.before, False, bool(count_include_pad))
