@@ -147,10 +147,10 @@ class PoplarExecutor(Timed):
                 self.attachToDevice() if self._executable else self._compile(arguments)
             program = self._compiled()
             tensors = program.arguments.match(arguments)
+            if self._weights_version != self._ownership.version:
+                self.copyWeightsToDevice()
             if self._training:
                 self._catch_up()
-            elif self._weights_version != self._ownership.version:
-                self.copyWeightsToDevice()
             start = time.perf_counter()
             try:
                 with self._channel.tracepoint("modelExecution") if is_profiling() else _NO_TRACEPOINT:
@@ -282,7 +282,7 @@ class PoplarExecutor(Timed):
         with self._step("copyWeightsToHost"):
             self._compiled().to_host()
             if self._training:
-                self._ownership.version += 1
+                self._weights_version = self._ownership.version = self._ownership.version + 1
 
     def copyWeightsToHostIfNeeded(self) -> bool:
         """Whether a copy was needed. It never is, since every training call ends with one."""
@@ -317,14 +317,15 @@ class PoplarExecutor(Timed):
             spec = program.describe(optimizer) if program else optim_spec.describe(optimizer, None, self._options)
             self._attribute_watch.check(optimizer)
             optim_spec.settle_mean_strategy(spec, self._options, self.isCompiled())
-            if optimizer is not self._optimizer and self._link:
-                self._link.fetch()
+            link = self._link
+            if optimizer is not self._optimizer and link and (link.was_taken or link.serves(self._optimizer)):
+                # As in the SDK, a new optimizer that has no state goes on with the old one's.
+                link.bring_level()
+                self._unlink()
             if program:
                 program.engine.set_optimizer(spec)
-            if optimizer is not self._optimizer:
-                self._unlink()
-                self._optimizer = optimizer
-                adopt(optimizer)
+            self._optimizer = optimizer
+            adopt(optimizer)
             if self._link and self._link.serves(optimizer):
                 self._link.send_edits()
                 self._link.note_change()
@@ -337,10 +338,7 @@ class PoplarExecutor(Timed):
         if link and link.serves(self._optimizer):
             link.send_edits()
         elif link and link.was_taken:
-            # Another executor has used this optimizer. If it is a shallow copy, it has trained this module too.
             self._link_optimizer()
-            if self._weights_version != self._ownership.version:
-                self.copyWeightsToDevice()
         else:
             # A loaded state dict brings its hyperparameters with it.
             self.setOptimizer(self._optimizer)

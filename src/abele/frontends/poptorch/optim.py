@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NoReturn
 import torch
 
 from abele.frontends.poptorch.log import logger
-from abele.frontends.poptorch.optim_host import SDK_KEYS, adopt, fingerprint, source_of
+from abele.frontends.poptorch.optim_host import SDK_KEYS, adopt, fingerprint, snapshot, source_of
 from abele.frontends.poptorch.settings import require
 from abele.torch_compat.preload import load_what_tracing_needs
 
@@ -46,7 +46,7 @@ class Optimizer:
 
     #: The attributes that the class adds to torch's, with their defaults.
     _extras: ClassVar[dict[str, Any]] = {}
-    state: dict[Any, Any]
+    state: defaultdict[torch.Tensor, Any]
     param_groups: list[dict[str, Any]]
     defaults: dict[str, Any]
 
@@ -109,7 +109,8 @@ class Optimizer:
         self._take_named(state)
 
     def _take_named(self, state: dict[str, Any]) -> None:
-        self._device_state = {key: state.get(key) for key in SDK_KEYS} | {"fingerprint": fingerprint(self.state)}
+        named = snapshot({key: state.get(key) for key in SDK_KEYS}, {})
+        self._device_state = named | {"fingerprint": fingerprint(self.state)}
 
     def _check_kind(self, state: dict[str, Any]) -> None:
         needed = self.defaults.keys() & {"dampening", "betas", "alpha", "max_weight_norm"}

@@ -126,7 +126,7 @@ class _Hooks:
     def after_saving(self, optimizer: Any, saved: dict[str, Any]) -> dict[str, Any]:
         optimizer.state.update(self._left_out)
         named, self._named, self._left_out = self._named, {}, {}
-        return saved | _snapshot(named | {"state": saved["state"]}, {})
+        return saved | snapshot(named | {"state": saved["state"]}, {})
 
     def before_loading(self, optimizer: Any, saved: dict[str, Any]) -> None:
         self._loading = saved
@@ -139,7 +139,7 @@ class _Hooks:
                 for key, value in saved["state"].get(index, {}).items():
                     if isinstance(value, Tensor):
                         optimizer.state[weight][key] = value.to(optimizer.state[weight][key].device)
-        optimizer.state.update(_snapshot(dict(optimizer.state), {}))
+        optimizer.state.update(snapshot(dict(optimizer.state), {}))
 
 
 def _before_eager_step(optimizer: Any, args: Any, kwargs: Any) -> None:
@@ -150,10 +150,10 @@ def _before_eager_step(optimizer: Any, args: Any, kwargs: Any) -> None:
             entry |= {key: value.to(weight) for key, value in entry.items() if key != "step" and torch.is_tensor(value)}
 
 
-def _snapshot(value: Any, copies: dict[int, Tensor]) -> Any:
+def snapshot(value: Any, copies: dict[int, Tensor]) -> Any:
     """A tensor that occurs twice is copied once, and so stored once in a file."""
     if isinstance(value, Tensor):
         if id(value) not in copies:
             copies[id(value)] = value.detach().clone()
         return copies[id(value)]
-    return {key: _snapshot(item, copies) for key, item in value.items()} if isinstance(value, dict) else value
+    return {key: snapshot(item, copies) for key, item in value.items()} if isinstance(value, dict) else value

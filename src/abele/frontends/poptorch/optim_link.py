@@ -54,7 +54,7 @@ class Link:
 
         state = optimizer.state if isinstance(optimizer.state, LiveState) else LiveState(dict, optimizer.state)
         self._state = weakref.ref(state)
-        named = named_part(optimizer) if self._named else {}
+        named: dict[str, Any] = named_part(optimizer) if self._named else {}
         if last or any(state.values()) or named.get("ipu_state"):
             self._send(state, named)
         state.source, optimizer.state = self, state
@@ -98,7 +98,8 @@ class Link:
 
     def _fill(self, state: dict[Any, Any]) -> int:
         layouts, held = self._layouts(), self._engine.read_optimizer_state(whole=True)
-        named, scales = {}, {}
+        named: Tensors = {}
+        scales: Tensors = {}
         if common := held.pop("", None):
             state[_COMMON] = common
             named |= {optim_state.sdk_name("", kind): value for kind, value in common.items()}
@@ -124,7 +125,7 @@ class Link:
         if self._seen is not None:
             with self._engine.lock:
                 state = self._state()
-                if state is not None and self._seen is not None and fingerprint(state) != self._seen:
+                if state is not None and state.source is self and self._seen not in (None, fingerprint(state)):
                     self._send(state, {})
 
     def bring_level(self) -> None:
@@ -140,8 +141,8 @@ class Link:
                 values[name] = {kind: value for kind, value in kinds.items() if kind in slots.get(name, kinds)}
         values[""] = {kind: value for kind, value in state.get(_COMMON, {}).items() if kind in slots.get("", {})}
         for name, kinds in optim_state.by_weight(named.get("ipu_state") or {}).items():
-            if layout := layouts.get(name):
-                kinds = layout.from_sdk(kinds, named["ipu_param"] or {}, state.get(layout.weight, {}))
+            if name in layouts:
+                kinds = layouts[name].from_sdk(kinds, named["ipu_param"] or {}, state.get(self._weights[name], {}))
             values[name] = kinds
         for name, kinds in values.items():
             if "step" in kinds and kinds["step"].numel() == 1 and name in self._engine.config.state_groups:
