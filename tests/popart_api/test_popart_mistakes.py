@@ -42,6 +42,7 @@ MISTAKES = [
         ANY,
         "Unsupported data type for initialized data (object)",
     ),
+    (lambda: popart.AnchorReturnType(popart.AnchorReturnTypeId.All), TypeError, "takes a name"),
     (lambda: relu(x(["n"])), ANY, "Input tensor 'x' must be specified in InputShapeInfo"),
     (lambda: relu(x([-1])), ANY, "Input tensor 'x' must be specified in InputShapeInfo"),
     (lambda: relu(x(None)), ANY, "Could not find tensor x in InputShapeInfo"),

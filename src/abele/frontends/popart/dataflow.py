@@ -32,6 +32,8 @@ class AnchorReturnType(_Stream):
     """Which micro-batches' values of a tensor a run returns: "All", "Final", "Sum", or "EveryN" with a period."""
 
     def __init__(self, anchorReturnTypeString: str, *args: Any, returnPeriod: int | None = None, **kwargs: Any) -> None:
+        if not isinstance(anchorReturnTypeString, str):
+            raise TypeError(f'AnchorReturnType takes a name such as "All", not {anchorReturnTypeString!r}.')
         if args and not isinstance(args[0], TileSet):
             returnPeriod, args = operator.index(args[0]), args[1:]
         super().__init__(*args, **kwargs)

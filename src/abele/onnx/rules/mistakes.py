@@ -335,10 +335,12 @@ def _layer_shapes(call: Call, x: Tensor, recurrence: Tensor, layout: int) -> str
     """A state may have one row for the whole batch."""
     gates = {"RNN": 1, "GRU": 3, "LSTM": 4}[call.node.op]
     count, size = 1 + (call.node.attributes.get("direction") == "bidirectional"), recurrence.shape[-1]
-    states = [(batch, count, size) if layout else (count, batch, size) for batch in (x.shape[1 - layout], 1)]
+    states: list[tuple[int, ...]] = [
+        (batch, count, size) if layout else (count, batch, size) for batch in (x.shape[1 - layout], 1)
+    ]
     if count == 1 and not layout:
         states.append((1, size))
-    allowed = {
+    allowed: dict[tuple[str, str], list[tuple[int, ...]]] = {
         ("W", "weights"): [(count, gates * size, x.shape[2])],
         ("R", "recurrence"): [(count, gates * size, size)],
         ("B", "bias"): [(count, 2 * gates * size)],
