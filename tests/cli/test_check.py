@@ -187,7 +187,7 @@ CELLS = {
     "if x:\n    %time f(1, \\\n  BAD)\n    BAD": [3, 4],
     "%timeit -n 3 -r2 -qo BAD": [1],
     "%prun -s cumulative -q BAD": [1],
-    "y = %time BAD\nt = %timeit -o z = BAD": [1, 2],
+    "y = %time BAD\nt = %timeit -o for z in BAD: pass": [1, 2],
     "a.b, c['k'] = !echo BAD's (\nBAD": [2],
     "y = %env BAD \\\n  more\nBAD": [3],
     "BAD?\n??BAD\n%time?\npoptorch.*Model*?\nBAD  # why?": [5],

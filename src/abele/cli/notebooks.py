@@ -117,7 +117,7 @@ def _without_magic(code: str) -> str | None:
         inner = _without_magic(command)
         if inner is None:
             return None if command.endswith("\\") else f"{target}get_ipython()"
-        return target + inner if re.match(r"%time\s", command) else f"{target}get_ipython(); {inner}"
+        return target + inner if re.match(r"%time\s", command) else inner
     if (magic := _MAGIC.match(code)) and magic[1] in _RUN_PYTHON:
         return _without_magic(_statement(*magic.groups())) or None
     return None if _ESCAPE.match(code) or _HELP.match(code) else code
