@@ -220,11 +220,12 @@ def test_dropping_a_loader_stops_its_workers_without_the_cycle_collector(persist
 
 def test_loaders_that_live_until_exit_end_in_silence():
     program = (
-        "import poptorch, torch\n"
+        "import poptorch, sys, torch\n"
         "class Data(torch.utils.data.Dataset):\n"
         "    __len__, __getitem__ = lambda self: 9, lambda self, index: index\n"
         "loaders = [poptorch.DataLoader(poptorch.Options(), Data(), mode=mode) for mode in poptorch.DataLoaderMode]\n"
-        "torch.kept = accessor = poptorch.AsynchronousDataAccessor(Data())\n"
+        "accessor = poptorch.AsynchronousDataAccessor(Data())\n"
+        "sys.kept = list(sys.modules.values())  # So Python empties Abele's modules before it drops the loaders.\n"
         "print([int(next(iter(loader))) for loader in (*loaders, accessor)])"
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)

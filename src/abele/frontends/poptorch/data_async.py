@@ -59,6 +59,7 @@ class AsynchronousDataAccessor:
             first = list(itertools.islice(batches, 1))
         except Exception as error:
             self.terminate()
+            logger.error("%s", error)  # With the worker's traceback, which the message below leaves out.
             raise Error(f"AsynchronousDataAccessor worker thread failed to start: {_last_line(error)}") from error
         if not first:
             self.terminate()
