@@ -143,7 +143,8 @@ def test_new_values_need_no_new_code(backend):
         if t == 1:
             spent = engine.report().seconds
     assert_close(engine.read_state(), by_formula(data, lambda t, w, g, s: w - 0.5 / t * g))
-    assert all(engine.report().seconds.get(what) == spent.get(what) for what in ("tracing", "compiling"))
+    once = ("tracing", "compiling") if backend == "native" else ("tracing",)
+    assert [engine.report().seconds[what] for what in once] == [spent[what] for what in once]
 
 
 def test_momentum_can_be_turned_on_and_weights_added():

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto, helper
 from onnx.helper import make_node as node
-from onnx_models import infer, model_of, session_of, step
+from onnx_models import infer, model_of, onnxruntime_results, session_of, step
 
 import popart
 from abele.onnx.graph import MAX_DEPTH
@@ -105,12 +105,17 @@ def test_every_truncation_is_refused(tmp_path):
 
 @settings(max_examples=200)
 @given(st.lists(st.tuples(st.integers(0, 10**6), st.integers(0, 255)), min_size=1, max_size=2))
-def test_changed_bytes_give_no_other_exception(changes):
+def test_changed_bytes_are_refused_or_read_as_onnxruntime_reads_them(changes):
     data = bytearray(layer().SerializeToString())
     for position, value in changes:
         data[position % len(data)] = value
     with contextlib.suppress(popart.popart_exception):
-        assert "y" in step(session_of(bytes(data), ["y"]), X)
+        ours = step(session_of(bytes(data), ["y"]), X)["y"]
+        try:
+            (theirs,) = onnxruntime_results(bytes(data), X)
+        except Exception:  # ONNX Runtime is stricter, and its exceptions have no common base.
+            return
+        np.testing.assert_allclose(ours, theirs, atol=1e-6, strict=True)
 
 
 @pytest.fixture

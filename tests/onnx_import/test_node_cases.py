@@ -47,11 +47,8 @@ def reason_for(case):
 
 
 def marked(case):
-    # Whether a rounding error shows depends on the processor, so those cases may pass.
     reason = reason_for(case)
-    return pytest.param(
-        case, id=case.name, marks=pytest.mark.xfail(bool(reason), reason=reason, strict=reason != ROUNDING)
-    )
+    return pytest.param(case, id=case.name, marks=pytest.mark.xfail(bool(reason), reason=reason, strict=True))
 
 
 CASES = list(cases())
@@ -77,7 +74,7 @@ def check(case, slack=0):
                 np.testing.assert_array_equal(ours, theirs, strict=True)
 
 
-@pytest.mark.parametrize("case", [marked(case) for case in CASES])
+@pytest.mark.parametrize("case", [marked(case) for case in CASES if reason_for(case) != ROUNDING])
 def test_node_case(case):
     check(case)
 

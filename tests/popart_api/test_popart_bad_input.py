@@ -79,7 +79,9 @@ def test_a_damaged_byte_gives_a_result_or_a_popart_exception(position, byte):
         assert popart.Builder(bytes(damaged)).getTensorShape(model.loss) == []
     with contextlib.suppress(popart.popart_exception):
         session = start(bytes(damaged), [model.loss], 1, model.loss, popart.ConstSGD(0.1))
-        assert run(session, data())[model.loss].size == 1
+        trained = run(session, data())[model.loss]
+        # Whatever the model has become, its first training step sees the loss that inference does.
+        np.testing.assert_allclose(trained, run(start(bytes(damaged), [model.loss]), data())[model.loss], 1e-5)
 
 
 @pytest.mark.parametrize(

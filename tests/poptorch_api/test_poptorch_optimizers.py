@@ -159,16 +159,18 @@ def test_automatic_loss_scaling_raises_a_small_scale():
     opts.anchorTensor("scale", "finalLossScale", poptorch.OutputMode.All)
     trainer = poptorch.trainingModel(model, opts, optim.SGD(model.parameters(), lr=1.0))
     trainer(torch.full([6], 0.125).half())
-    assert (trainer.getAnchoredTensor("scale").diff() > 0).all()
+    assert trainer.getAnchoredTensor("scale").flatten().tolist() == [1, 2, 4, 8, 16, 32]
     assert model.w.tolist() == [-0.75] * 4
 
 
 def test_half_inputs_meet_float_weights_and_partials_stay_wide():
-    layer, x, opts = nn.Linear(4096, 1, bias=False), torch.ones(1, 4096), options()
+    # In float16 the partial sums overflow, or lose the ones, in whichever order they are taken.
+    x = torch.tensor([2.0**15] * 64 + [1.0] * 64 + [-(2.0**15)] * 64)[None]
+    layer, opts = nn.Linear(192, 1, bias=False), options()
     nn.init.ones_(layer.weight)
     opts.Precision.setPartialsType(torch.half)
-    assert_close(poptorch.inferenceModel(layer, opts)(x.half()), torch.tensor([[4096.0]]).half())
-    assert_close(poptorch.inferenceModel(lambda a, b: a @ b.T)(x.half(), x), torch.tensor([[4096.0]]))
+    assert_close(poptorch.inferenceModel(layer, opts)(x.half()), torch.tensor([[64.0]]).half())
+    assert_close(poptorch.inferenceModel(lambda a, b: a @ b.T)(x.half(), layer.weight.detach()), torch.tensor([[64.0]]))
 
 
 @pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])

@@ -158,8 +158,7 @@ def test_inputs_and_weights_grouped_by_replica():
     trainer = poptorch.trainingModel(model, opts, sgd(model, 1.0))
     trainer.w.replicaGrouping(CommGroupType.Orthogonal, 2, VariableRetrievalMode.OnePerGroup)
     assert trainer(x).tolist() == [2, 20, 3, 30]
-    assert (model.w < weights).all()
-    assert_close(model.w[0] - weights[0], model.w[1] - weights[1])
+    assert_close(model.w, weights - x.sum() / 4)  # Each shard sums its two replicas, and the mean is over all four.
 
 
 def test_random_numbers_follow_the_seed_and_can_be_replayed():
