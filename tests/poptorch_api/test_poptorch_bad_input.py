@@ -55,7 +55,7 @@ def test_a_first_call_that_fails_fixes_nothing(arguments, kind, phrase):
 
 
 def reassigning(self, x, y):
-    self.count = self.count + 1
+    self.fc.weight = nn.Parameter(self.fc.weight + 1)
     return F.mse_loss(self.fc(x), y)
 
 
@@ -64,7 +64,7 @@ def reassigning(self, x, y):
     [
         (lambda m, x, y: F.mse_loss(m.fc(x), y) + F.l1_loss(m.fc(x), y), "Multiple independent losses"),
         (lambda m, x, y: poptorch.custom_op([m.fc(x)], "Absent", "nowhere", 1, [y]), "(?s)Absent.*register"),
-        (reassigning, r"count is reassigned.*copy_"),
+        (reassigning, r"fc.weight is reassigned.*copy_"),
     ],
 )
 def test_a_model_that_is_refused_keeps_its_weights(forward, phrase):

@@ -192,6 +192,15 @@ def test_anchors():
     assert set(names) <= set(trainer.getTensorNames())
 
 
+def test_an_anchored_velocity_is_scaled_like_the_loss():
+    (model, twin), data = twins(), batch()
+    optimizer = poptorch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, loss_scaling=8.0)
+    trainer = poptorch.trainingModel(model, options().anchorTensor("v", "Accl1___layers.0.bias"), optimizer)
+    trainer(*data)
+    twin(*data)[1].backward()
+    assert_close(trainer.getAnchoredTensor("v"), 8 * twin.layers[0].bias.grad)
+
+
 def test_a_saved_trainer_goes_on_where_it_stood(tmp_path):
     model, data = Regressor(nn.Dropout()), batch()
     trainer = poptorch.trainingModel(model, options(2), poptorch.optim.Adam(model.parameters()))

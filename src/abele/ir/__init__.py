@@ -1,13 +1,15 @@
 """The data that the engine's parts hand to each other."""
 
 from abele.ir.primitive import PRIMITIVES, Primitive, primitive
-from abele.ir.routine import RANDOM_KEY, Routine, TensorSpec, constant, has_effect, spec_of
-from abele.ir.step import CHANGED, Grouping, Model, OutputMode, Result, StepConfig, Tensors, Watch
+from abele.ir.routine import RANDOM_KEY, Routine, TensorSpec, ancestors, constant, evaluate, has_effect, spec_of
+from abele.ir.step import CHANGED, KEPT, REBOUND, Grouping, Model, OutputMode, Result, StepConfig, Tensors, Watch
 
 __all__ = [
     "CHANGED",
+    "KEPT",
     "PRIMITIVES",
     "RANDOM_KEY",
+    "REBOUND",
     "Grouping",
     "Model",
     "OutputMode",
@@ -18,7 +20,9 @@ __all__ = [
     "TensorSpec",
     "Tensors",
     "Watch",
+    "ancestors",
     "constant",
+    "evaluate",
     "has_effect",
     "primitive",
     "spec_of",

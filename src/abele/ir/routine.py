@@ -1,6 +1,7 @@
 """A routine: one pure graph that reads and writes named slots."""
 
 import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -49,6 +50,34 @@ def has_effect(node: fx.Node) -> bool:
     return node.target.effect or any(has_effect(n) for routine in inner for n in routine.graph.nodes)
 
 
+def ancestors(starts: Iterable[fx.Node], passable: Callable[[fx.Node], bool] = lambda _: True) -> set[fx.Node]:
+    """`starts` and all that they are computed from, as far as the nodes are `passable`."""
+    found, pending = set(), list(starts)
+    while pending:
+        node = pending.pop()
+        if node not in found and passable(node):
+            found.add(node)
+            pending += node.all_input_nodes
+    return found
+
+
+def evaluate(goals: Sequence[fx.Node], read: Callable[[fx.Node], Any] | None = None) -> list[Any]:
+    """The values of some nodes, worked out op by op. `read` gives those of placeholders."""
+    needed = ancestors(goals)
+    nodes = [node for graph in dict.fromkeys(goal.graph for goal in goals) for node in graph.nodes if node in needed]
+    last_use: dict[fx.Node, fx.Node | None] = {source: node for node in nodes for source in node.all_input_nodes}
+    last_use |= dict.fromkeys(goals)
+    values: dict[fx.Node, Any] = {}
+    with torch.no_grad():
+        for node in nodes:
+            args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            values[node] = read(node) if read and node.op == "placeholder" else node.target(*args, **kwargs)
+            for source in node.all_input_nodes:
+                if last_use[source] is node:
+                    del values[source]
+    return [values[goal] for goal in goals]
+
+
 @dataclass(eq=False)
 class Routine:
     """A graph with a placeholder for each of `reads`, which returns a tuple with a value for each of `writes`.
@@ -75,6 +104,19 @@ class Routine:
     def specs(self) -> dict[str, TensorSpec]:
         """The spec of every slot."""
         return {slot: spec_of(node) for slot, node in (self.read_nodes | self.write_nodes).items()}
+
+    def set_writes(self, writes: Mapping[str, fx.Node]) -> None:
+        self.writes = tuple(writes)
+        self.graph.erase_node(self.graph.output_node())
+        self.graph.output(tuple(writes.values()))
+        self.drop_dead_code()
+
+    def drop_reads(self, slots: Iterable[str]) -> None:
+        """Stop reading those of these slots that nothing uses."""
+        unused = {slot: node for slot in slots if not (node := self.read_nodes[slot]).users}
+        for node in unused.values():
+            self.graph.erase_node(node)
+        self.reads = tuple(slot for slot in self.reads if slot not in unused)
 
     def drop_dead_code(self) -> None:
         for node in reversed(self.graph.nodes):

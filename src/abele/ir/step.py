@@ -1,10 +1,10 @@
 """What a front end hands to the engine."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -14,6 +14,8 @@ Tensors = dict[str, torch.Tensor]
 
 #: An input that the forward pass changes in place comes back as an output, named with this prefix.
 CHANGED = "abele/changed/"
+#: So does a tensor that it puts into an argument, and the last value of one that it leaves anywhere else.
+REBOUND, KEPT = "abele/rebound/", "abele/kept/"
 
 # The families of slots in a step's routines. Each is followed by the front end's name for the tensor.
 STATE, INPUT, OUTPUT, GRADIENT, ACCUM = "state/", "input/", "output/", "gradient/", "accum/"
@@ -30,6 +32,8 @@ class Result:
     gradients: Tensors = field(default_factory=dict)
     #: New values for state, such as running statistics. Changing a state tensor in place does the same.
     state: Tensors = field(default_factory=dict)
+    #: The tensors that stood for each weight, if not the one that was given. Its gradient is the sum of theirs.
+    leaves: Mapping[str, Sequence[torch.Tensor]] = field(default_factory=dict)
     #: The tensors whose gradients automatic loss scaling keeps in range. If none, the float16 weights.
     tracked: tuple[torch.Tensor, ...] = ()
     #: Entered around the backward pass, in which hooks and checkpoints may run the user's code again.
@@ -46,6 +50,9 @@ class Model:
     inputs: dict[str, TensorSpec]
     #: Inputs and untrained state that must reach `forward` requiring a gradient.
     wants_grad: tuple[str, ...] = ()
+    #: For a forward pass that shows its state only by running. From a `Tracer`, which it may use several times, and
+    #: the state so far, it gives the `MicroStep` to run and the values of that step's state.
+    settle: Callable[[Any, Tensors], tuple[Any, Tensors]] | None = None
 
 
 class OutputMode(NamedTuple):

@@ -15,7 +15,7 @@ from torch import fx
 from torch.overrides import TorchFunctionMode
 
 from abele.errors import Untraceable
-from abele.ir import Routine, TensorSpec, has_effect
+from abele.ir import Routine, TensorSpec, ancestors, has_effect
 from abele.torch_compat.autograd_order import next_node_number, node_number
 from abele.torch_compat.fake import is_fake
 from abele.torch_compat.schemas import tree_map
@@ -139,17 +139,6 @@ def as_function(routine: Routine | Callable[..., Sequence[torch.Tensor]]) -> Cal
     if not isinstance(routine, Routine):
         return routine
     return lambda *reads: list(inline(routine, dict(zip(routine.reads, reads, strict=True))).values())
-
-
-def ancestors(starts: Iterable[fx.Node], passable: Callable[[fx.Node], bool] = lambda _: True) -> set[fx.Node]:
-    """`starts` and all that they are computed from, as far as the nodes are `passable`."""
-    found, pending = set(), list(starts)
-    while pending:
-        node = pending.pop()
-        if node not in found and passable(node):
-            found.add(node)
-            pending += node.all_input_nodes
-    return found
 
 
 def _extract(

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from abele.ir import Primitive, Routine, TensorSpec, has_effect, primitive
-from abele.ops.bodies import ancestors, local
+from abele.ir import Primitive, Routine, TensorSpec, ancestors, has_effect, primitive
+from abele.ops.bodies import local
 from abele.trace import is_tracing
 from abele.trace.memory import strided_read, strided_write
 from abele.trace.random import seeded, uniform

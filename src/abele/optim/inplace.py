@@ -30,7 +30,7 @@ class InPlaceUpdate:
         spec = plan.spec
         self.fused = (
             (spec.rule == "sgd" or (spec.rule == "adam" and spec.bias_correction))
-            and not (spec.auto_scale or spec.scaled_state or spec.stochastic_rounding)
+            and not (spec.auto_scale or spec.scaled_state or spec.stochastic_rounding or plan.blocks)
             and all(
                 tensor.dtype == widened(weight.dtype) and not tensor.is_complex()
                 for lists in self.tensors.values()

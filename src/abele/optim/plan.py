@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from abele.ir import Tensors
+from abele.ir.memory import Block, laid_out
 from abele.ir.step import STATE
 from abele.optim import scaling
 from abele.optim.rules import RULES, first_state
@@ -66,6 +67,8 @@ class Plan:
     divisor: int
     own_divisors: Mapping[str, int]
     scale_limit: float | None
+    #: For state that shares memory, where all that share it lie.
+    blocks: Mapping[str, Block]
 
     @classmethod
     def make(
@@ -76,6 +79,7 @@ class Plan:
         divisor: int,
         divisors: Mapping[str, int],
         scale_limit: float | None,
+        blocks: Sequence[Block] = (),
     ) -> "Plan":
         """For each trained weight, `held` names the copy on each replica. Weights whose `ages` differ count steps
         apart, and those in `divisors` do not take the common `divisor`."""
@@ -92,7 +96,7 @@ class Plan:
             for clip in spec.clips
         ]
         own = {copy: count for weight, count in divisors.items() for copy in held.get(weight, ())}
-        return cls(spec, cohorts, norms, divisor, own, scale_limit)
+        return cls(spec, cohorts, norms, divisor, own, scale_limit, {name: block for block in blocks for name in block})
 
     def fits(self, spec: OptimizerSpec) -> bool:
         """Whether new values in the slots are enough to turn this optimizer into `spec`."""
@@ -157,6 +161,8 @@ class Plan:
             value = (torch.view_as_complex(value.contiguous()) if old.is_complex() else value).to(old.dtype)
             return slot, value if finite is None else torch.where(finite, value, old)
 
+        # Weights that share memory are updated one after the other, each from where the last has left it.
+        shared = {name: slots[STATE + name] for name in self.blocks}
         for cohort in self.cohorts:
             step = slots[cohort.step] + 1
             values = {key: slots[f"hyper/{cohort.number}/{key}"] for key in spec.values_of(cohort.group)}
@@ -166,7 +172,7 @@ class Plan:
                     exact |= {f"from {kind}": slots[PREVIOUS_SCALE] ** -power, f"to {kind}": scale**power}
             rounded: dict[torch.dtype, Tensors] = {}
             for name in cohort.weights:
-                weight = real(slots[STATE + name])
+                weight = real(shared.get(name, slots[STATE + name]))
                 dtype = widened(weight.dtype)
                 if dtype not in rounded:
                     rounded[dtype] = {key: value.to(dtype) for key, value in exact.items()}
@@ -176,10 +182,15 @@ class Plan:
                 if spec.scaled_state:
                     state = {kind: value * c[f"from {kind}"] for kind, value in state.items()}
                 weight, state = rule.step(spec, cohort.group, c, weight.to(dtype), gradient, state)
-                yield stored(STATE + name, weight)
+                if block := self.blocks.get(name):
+                    others = {other: shared[other] for other in block if other != name}
+                    shared |= laid_out(block, others | {name: stored(STATE + name, weight)[1]})
+                else:
+                    yield stored(STATE + name, weight)
                 for kind, value in state.items():
                     yield stored(state_slot(kind, name), value * c[f"to {kind}"] if spec.scaled_state else value)
             yield stored(cohort.step, step)
+        yield from ((STATE + name, value) for name, value in shared.items())
         if spec.scaled_state:
             yield stored(PREVIOUS_SCALE, scale)
         if spec.stochastic_rounding:

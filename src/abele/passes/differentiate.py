@@ -2,18 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from abele.errors import AbeleError, Untraceable
-from abele.ir import CHANGED, Model, Result, Routine, Tensors, TensorSpec
+from abele.ir import CHANGED, RANDOM_KEY, Model, Result, Routine, StepConfig, Tensors, TensorSpec
+from abele.ir.memory import Block
 from abele.ir.step import GRADIENT, INPUT, OUTPUT, STATE
 from abele.ops import recompute
 from abele.optim import OptimizerSpec, scaling
 from abele.passes.collectives import REPLICA, exchange, replicas
 from abele.passes.compose import all_nodes, renamed
-from abele.trace import trace
+from abele.trace import Contact, trace
 
 
 @dataclass
@@ -32,6 +34,8 @@ class MicroStep:
     untraceable: str = ""
     #: The routine after each pass so far.
     stages: dict[str, Routine] = field(default_factory=dict)
+    #: The state that shares memory.
+    blocks: Sequence[Block] = ()
 
     @classmethod
     def of(cls, routine: Routine, scale_limit: float | None) -> "MicroStep":
@@ -54,29 +58,52 @@ def _named(slots: tuple[str, ...], family: str) -> list[str]:
     return [slot.removeprefix(family) for slot in slots if slot.startswith(family)]
 
 
-def differentiate(
-    model: Model,
-    state: dict[str, TensorSpec],
-    optimizer: OptimizerSpec | None,
-    replica_count: int,
-    device: torch.device,
-) -> MicroStep:
-    """Trace the model's forward pass and its gradients. `state` has the specs that one replica sees."""
-    step = _Step(model, list(state), optimizer, replica_count)
-    reads = {STATE + name: spec for name, spec in state.items()}
-    reads |= {INPUT + name: spec for name, spec in model.inputs.items()}
-    reads[REPLICA] = TensorSpec((), torch.int64)
-    if optimizer:
-        scales = [scaling.LOSS_SCALING] + [scaling.FACTOR] * bool(optimizer.auto_scale)
-        reads |= dict.fromkeys(scales, TensorSpec((), torch.float64))
-    try:
-        routine = trace(step, reads, "micro_batch", device)
-    except Untraceable as cause:
+@dataclass
+class Tracer:
+    """Traces a model's forward pass and its gradients."""
+
+    model: Model
+    optimizer: OptimizerSpec | None
+    config: StepConfig
+    #: Among all processes.
+    replica_count: int
+    device: torch.device
+
+    def __call__(self, state: Tensors, contact: Contact | None = None) -> MicroStep:
+        """A forward pass that has no graph gives a step that runs as Python."""
+        step = _Step(self.model, list(state), self.optimizer, self.replica_count)
+        reads = {STATE + name: TensorSpec.of(self._one_copy(name, value)) for name, value in state.items()}
+        reads |= {INPUT + name: spec for name, spec in self.model.inputs.items()}
+        reads |= {slot: TensorSpec.of(value) for slot, value in self._scalars().items()}
+        try:
+            routine = trace(step, reads, "micro_batch", self.device, contact)
+        except Untraceable as cause:
+            return self.as_python(state, cause)
+        routine = renamed(routine, {INPUT + name: OUTPUT + CHANGED + name for name in self.model.inputs})
+        return MicroStep.of(routine, step.scale_limit)
+
+    def as_python(self, state: Tensors, cause: Untraceable) -> MicroStep:
+        step = _Step(self.model, list(state), self.optimizer, self.replica_count)
         weights = set(step.weights)
         others = [name for name in state if name not in weights]
         return MicroStep(step.weights, others, None, function=step, untraceable=str(cause))
-    routine = renamed(routine, {INPUT + name: OUTPUT + CHANGED + name for name in model.inputs})
-    return MicroStep.of(routine, step.scale_limit)
+
+    def examples(self, state: Tensors, inputs: Tensors) -> Tensors:
+        """The slots of the first micro-batch on the first replica."""
+        slots = {STATE + name: self._one_copy(name, value) for name, value in state.items()} | self._scalars()
+        slots |= {INPUT + name: value for name, value in inputs.items()}
+        return slots | {RANDOM_KEY: torch.tensor([self.config.seed % 2**63, 0])}
+
+    def _one_copy(self, name: str, value: Tensor) -> Tensor:
+        return value[0] if name in self.config.state_groups else value
+
+    def _scalars(self) -> Tensors:
+        slots = {REPLICA: torch.tensor(0)}
+        if self.optimizer:
+            slots[scaling.LOSS_SCALING] = torch.tensor(self.optimizer.loss_scaling, dtype=torch.float64)
+        if self.optimizer and self.optimizer.auto_scale:
+            slots[scaling.FACTOR] = torch.ones((), dtype=torch.float64)
+        return slots
 
 
 class _Step:
@@ -122,9 +149,13 @@ class _Step:
         if loss.dtype == torch.float16:
             self.scale_limit = torch.finfo(loss.dtype).max
         tracked = list(result.tracked) if self.auto_scale else []
+        leaves = {name: result.leaves.get(name, [weight]) for name, weight in weights.items()}
         with result.during_backward():
-            found = self._gradients(loss, [*weights.values(), *result.gradients.values(), *tracked], slots)
-        writes = {GRADIENT + name: found[id(weight)] for name, weight in weights.items() if id(weight) in found}
+            found = self._gradients(loss, [*chain(*leaves.values()), *result.gradients.values(), *tracked], slots)
+        writes = {}
+        for name, tensors in leaves.items():
+            if parts := [found[id(tensor)].to(weights[name].dtype) for tensor in tensors if id(tensor) in found]:
+                writes[GRADIENT + name] = sum(parts[1:], parts[0])
         if self.auto_scale:
             watched = [found[id(tensor)] for tensor in tracked if id(tensor) in found] or list(writes.values())
             watched = [gradient for gradient in watched if gradient.dtype == torch.float16]
@@ -154,10 +185,17 @@ class _Step:
 def _autograd(loss: Tensor, sources: list[Tensor], seed: Tensor) -> Sequence[Tensor | None]:
     if not _reenters_autograd(loss):
         return torch.autograd.grad(loss, sources, seed, allow_unused=True)
+    before = []
     for source in sources:
         source.retain_grad()
-    loss.backward(seed)
-    return [source.grad for source in sources]
+        before.append(source.grad)
+        source.grad = None
+    try:
+        loss.backward(seed)
+        return [source.grad for source in sources]
+    finally:
+        for source, gradient in zip(sources, before, strict=True):
+            source.grad = gradient
 
 
 def _reenters_autograd(loss: Tensor) -> bool:

@@ -21,7 +21,7 @@ from abele.optim.inplace import native_saving
 from abele.optim.plan import Plan
 from abele.passes.collectives import check_grouping
 from abele.passes.compose import chain
-from abele.passes.differentiate import MicroStep, differentiate
+from abele.passes.differentiate import MicroStep, Tracer
 from abele.passes.update import accumulate, reduce, update
 from abele.runtime import distributed
 from abele.runtime.interrupts import InterruptGuard
@@ -60,7 +60,7 @@ class Engine:
         self.version = 0
         #: How many micro-batches have been asked for, on all of this process's replicas together.
         self.micro_batches = 0
-        self._model = Model(model.forward, {}, self.inputs, model.wants_grad)
+        self._model = dataclasses.replace(model, state={})
         self.lock = threading.RLock()
         self._calls, self._seconds = 0, defaultdict[str, float](float)
         self._joined = not config.distributed
@@ -68,8 +68,8 @@ class Engine:
         self._resting: dict[str, Tensors] = {}
         self._check(model.state)
         with self._own_tensors():
-            self.step = step or self._trace({name: TensorSpec.of(t) for name, t in model.state.items()}, optimizer)
-            self._lay_out(model.state, {})
+            self.step, first = (step, model.state) if step else self._trace(model.state, optimizer)
+            self._lay_out(first, {})
 
     def _check(self, state: Tensors) -> None:
         config, total = self.config, self.config.replicas * self.place.size
@@ -101,26 +101,28 @@ class Engine:
         yield
         self._seconds[what] += time.perf_counter() - start
 
-    def _trace(self, state: dict[str, TensorSpec], optimizer: OptimizerSpec | None) -> MicroStep:
+    def _trace(self, state: Tensors, optimizer: OptimizerSpec | None) -> tuple[MicroStep, Tensors]:
+        """The step, and the state that it turns out to have."""
         if optimizer:
             optimizer.check()
             for name, count in Counter(optimizer.weights).items():
                 if name not in state or count > 1:
                     raise AbeleError(f"The optimizer must name each weight once, and only the model's: not {name!r}.")
-        state = state | {name: state[name]._replace(shape=state[name].shape[1:]) for name in self.config.state_groups}
+        tracer = Tracer(self._model, optimizer, self.config, self.config.replicas * self.place.size, self.device)
         with self._timed("tracing"):
-            step = differentiate(self._model, state, optimizer, self.config.replicas * self.place.size, self.device)
+            step, state = self._model.settle(tracer, state) if self._model.settle else (tracer(state), state)
         if step.untraceable:
+            advice = " Use torch.where or poptorch.cond to keep it compiled." * ("value" in step.untraceable)
             warnings.warn(
                 f"{step.untraceable.rstrip('.')}. The forward pass cannot be compiled, so it runs as Python on every "
-                "micro-batch, which is slower. Use torch.where or poptorch.cond to keep it compiled.",
+                f"micro-batch, which is slower.{advice}",
                 stacklevel=2,
             )
-        return step
+        return step, state
 
     def _lay_out(self, first: Tensors, ages: Mapping[str, Hashable]) -> None:
         """Put the state on the device, and make all that depends on the optimizer's structure."""
-        trained = set(self.step.trained)
+        trained = {*self.step.trained, *(name for block in self.step.blocks for name in block)}
         private = [name for name in self.step.written if name not in trained]
         self.state = DeviceState(first, private, self.config, self.place, self.device)
         self._plan(ages)
@@ -138,6 +140,7 @@ class Engine:
                 batches if is_mean else 1,
                 {name: config.accumulation * grouping.size for name, grouping in groups.items()},
                 step.scale_limit,
+                step.blocks,
             )
             watched = any(watch.kind == "accum" for watch in config.watch.values())
             state.install(plan, step.trained, batches > 1 or watched or bool(config.state_groups), apart=watched)
@@ -383,7 +386,9 @@ class Engine:
             if not plan:
                 raise AbeleError("This model was compiled for inference, so it has no optimizer to change.")
             if not plan.fits(spec):
-                self._replace_optimizer(plan.spec, spec)
+                self._rebuild(
+                    spec, set(plan.spec.weights) != set(spec.weights) or plan.spec.auto_scale != spec.auto_scale
+                )
                 return
             old = plan.values()
             self.optimizer = plan.spec = spec
@@ -391,14 +396,19 @@ class Engine:
                 if value != old[slot]:
                     self.state.shared[slot].fill_(value)
 
-    def _replace_optimizer(self, old: OptimizerSpec, new: OptimizerSpec) -> None:
+    def trace_again(self) -> None:
+        """Follow a change in what the forward pass does, and keep the state that it still has."""
+        self._rebuild(self.optimizer, True)
+
+    def _rebuild(self, new: OptimizerSpec | None, trace: bool) -> None:
         with self._own_tensors():
-            same_formula = (old.rule, old.scaled_state) == (new.rule, new.scaled_state)
+            old = self.optimizer
+            same_formula = old and new and (old.rule, old.scaled_state) == (new.rule, new.scaled_state)
             kept = self.read_optimizer_state(whole=True) if same_formula else {}
-            if set(old.weights) != set(new.weights) or old.auto_scale != new.auto_scale:
-                self.step = self._trace(self.state.specs, new)
+            if trace:
+                self.step, first = self._trace(self.read_state(), new)
                 before, self.optimizer = self.state, new
-                self._lay_out(self.read_state(), _steps(kept))
+                self._lay_out(first, _steps(kept))
                 self.state.take_replicas(before)
             else:
                 self.optimizer = new

@@ -6,14 +6,18 @@ import torch
 from torch import Tensor
 
 from abele.errors import AbeleError
-from abele.ir import CHANGED, OutputMode, StepConfig, Tensors, TensorSpec
+from abele.ir import CHANGED, KEPT, REBOUND, OutputMode, StepConfig, Tensors, TensorSpec
 from abele.optim.plan import widened
 
 Deliver = Callable[[str, int, Tensor], None]
 
 
 def mode_of(name: str, config: StepConfig) -> OutputMode:
-    return OutputMode("all") if name.startswith(CHANGED) else config.output_modes.get(name, config.output_mode)
+    if name.startswith(KEPT):
+        return OutputMode("final")
+    return (
+        OutputMode("all") if name.startswith((CHANGED, REBOUND)) else config.output_modes.get(name, config.output_mode)
+    )
 
 
 def leading_shape(mode: OutputMode, config: StepConfig) -> tuple[int, int, int]:

@@ -113,7 +113,7 @@ class Python(Replay):
 
     def _evaluate(self, slots: Tensors, inputs: Tensors) -> Tensors:
         assert self.step.function
-        inputs = {slot: value.clone() for slot, value in inputs.items()}
+        given, inputs = inputs, {slot: value.clone() for slot, value in inputs.items()}
         before = {slot: times_changed(value) for slot, value in inputs.items()}
         key, device = slots[RANDOM_KEY], self.state.device
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
@@ -125,7 +125,8 @@ class Python(Replay):
         finally:
             generator.set_state(users)
         for slot, value in inputs.items():
-            if times_changed(value) != before[slot]:
+            # Not every kernel counts its writes.
+            if times_changed(value) != before[slot] or not _same_bits(value, given[slot]):
                 writes[OUTPUT + CHANGED + slot.removeprefix(INPUT)] = value.detach()
         key[1] += 1
         if self.state.plan:
@@ -207,6 +208,10 @@ class Native:
 
     def abandon(self) -> None:
         self.state.clear_accumulators()
+
+
+def _same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return torch.equal(*(tensor.detach().reshape(-1).view(torch.uint8) for tensor in (one, other)))
 
 
 def _memory(tensor: torch.Tensor) -> int:

@@ -130,8 +130,9 @@ class Saved:
         """An engine that carries on where the saved one stood: on the stored graph, or on a new trace of `model`."""
         config, manifest = config or self.config, self._manifest
         if model:
-            self._check_same("input", self.inputs, model.inputs)
-            self._check_same("weight or buffer", _specs(self.state), _specs(model.state))
+            if not model.settle:  # Such a model finds its own state, and takes what fits from the file's.
+                self._check_same("input", self.inputs, model.inputs)
+                self._check_same("weight or buffer", _specs(self.state), _specs(model.state))
             engine = Engine(dataclasses.replace(model, state=self.state), config, self.optimizer)
         else:
             engine = Engine(

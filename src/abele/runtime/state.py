@@ -111,7 +111,8 @@ class DeviceState:
         self.shared[ROUNDING_KEY].copy_(other.shared[ROUNDING_KEY])
         for slots, old in zip(self.replicas, other.replicas, strict=True):
             for slot in (RANDOM_KEY, *(STATE + name for name in self.private)):
-                slots[slot].copy_(old[slot])
+                if slot in old and old[slot].shape == slots[slot].shape:
+                    slots[slot].copy_(old[slot])
 
     def _check_name(self, name: str) -> None:
         if name not in self.specs:

@@ -11,3 +11,9 @@ def next_node_number() -> int:
 
 def node_number(node: Any) -> int:
     return node._sequence_nr()
+
+
+def running_node_number() -> int | None:
+    """The node whose gradient is being worked out, if any."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node_number(node)

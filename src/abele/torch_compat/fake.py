@@ -1,7 +1,8 @@
 """Tensors that have a shape and a dtype but no values."""
 
 import logging
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -45,15 +46,37 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def become_real(fake: torch.Tensor, real: torch.Tensor) -> None:
+    """Make the object `fake` what `real` is, wherever it is referred to. `real` must not be used again."""
+    if vars(fake).get("_is_param"):
+        real = torch.nn.Parameter(real, fake.requires_grad)
+    fake.__class__, real.__class__ = real.__class__, fake.__class__
+    fake.__dict__, real.__dict__ = real.__dict__, fake.__dict__
+    torch._C._swap_tensor_impl(fake, real)  # type: ignore[attr-defined]
+
+
+class _Mode(fake_tensor.FakeTensorMode):
+    def __init__(self, elsewhere: Callable[..., Any]) -> None:
+        super().__init__(allow_non_fake_inputs=True, allow_fallback_kernels=True)
+        self._allow_unsafe_data_ptr_access = False  # Code that is handed a null pointer would crash.
+        self.thread, self.elsewhere = threading.get_ident(), elsewhere
+
+    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if threading.get_ident() != self.thread:
+            return self.elsewhere(func, args, kwargs or {})
+        return super().dispatch(func, types, args, kwargs or {})
+
+
 @contextmanager
-def fake_tensors() -> Iterator[None]:
-    """Inside, every new tensor is fake. Torch's log of failing ops is muted, since they also raise."""
+def fake_tensors(elsewhere: Callable[..., Any]) -> Iterator[None]:
+    """Inside, every new tensor is fake. An op that another thread applies to one goes to `elsewhere`.
+
+    Torch's log of failing ops is muted, since they also raise.
+    """
     log = logging.getLogger(fake_tensor.__name__)
     was_disabled, log.disabled = log.disabled, True
     try:
-        mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=True)
-        mode._allow_unsafe_data_ptr_access = False  # Code that is handed a null pointer would crash.
-        with mode:
+        with _Mode(elsewhere):
             yield
     finally:
         log.disabled = was_disabled

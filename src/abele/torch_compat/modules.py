@@ -6,14 +6,8 @@ from typing import Any
 
 import torch
 
-
-def parameter_slots(module: torch.nn.Module) -> dict[str, Any]:
-    """The module's own table of parameters, which shallow copies share."""
-    return module._parameters
-
-
-def buffer_slots(module: torch.nn.Module) -> dict[str, Any]:
-    return module._buffers
+#: The attributes in which a module keeps its own tensors of each kind. Shallow copies share them.
+TABLES = {"Parameter": "_parameters", "Buffer": "_buffers"}
 
 
 def forward_pre_hooks(module: torch.nn.Module) -> dict[int, Callable[..., Any]]:
@@ -51,6 +45,10 @@ def unchecked_distributions() -> Iterator[None]:
 def mark_as_parameter(tensor: torch.Tensor) -> None:
     """Make `isinstance(tensor, nn.Parameter)` true without changing the tensor's class."""
     tensor._is_param = True  # type: ignore[attr-defined]
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
 
 
 def is_view(tensor: torch.Tensor) -> bool:

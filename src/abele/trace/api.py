@@ -1,18 +1,22 @@
 """The ways into and out of a trace."""
 
+import functools
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import fx
 
+from abele.collector import collector_paused
 from abele.errors import Untraceable
 from abele.ir import RANDOM_KEY, Routine, TensorSpec, constant
 from abele.torch_compat.fake import fake_tensors, reads_memory
+from abele.torch_compat.generator import start_marked_stream
 from abele.torch_compat.kernel_choice import generic_kernels
 from abele.torch_compat.modes import active_modes, no_modes
-from abele.trace.frame import Frame
+from abele.trace.escapes import Contact, make_real, on_another_thread
 from abele.trace.interrupts import holding_interrupts
 from abele.trace.lines import user_line
 from abele.trace.random import GENERATOR_LOCK
@@ -44,45 +48,74 @@ def constant_value(tensor: torch.Tensor) -> torch.Tensor | None:
 def _portable_ops() -> Iterator[None]:
     """Keep torch from choosing ops that belong to one kernel library, and fix the sites of random ops."""
     with GENERATOR_LOCK, generic_kernels(), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+        start_marked_stream()
         with torch.autograd.set_multithreading_enabled(False):
             yield
 
 
 @holding_interrupts()
+@collector_paused()
 def trace(
     function: Callable[[Tensors], Mapping[str, torch.Tensor]],
     reads: Mapping[str, TensorSpec],
     name: str = "step",
     device: torch.device | str = "cpu",
+    contact: Contact | None = None,
 ) -> Routine:
     """Run `function` once on tensors without values, and record how its results follow from `reads`.
 
-    A read slot that it changes in place is written too, and real tensors that it meets become constants.
+    A read slot that it changes in place is written too, and real tensors that it meets become constants. Any tensor
+    that it leaves behind becomes real. With a `contact`, the routine writes those too.
     """
-    recorder = Recorder(torch.device(device))
-    frame = recorder.frame
-    with no_modes(), _portable_ops(), torch.inference_mode(False), fake_tensors(), recorder:
-        slots = {slot: recorder.empty(spec) for slot, spec in reads.items()}
-        for slot, tensor in slots.items():
-            frame.read(slot, tensor)
-        recorder.key = slots.get(RANDOM_KEY)
+    recorder = Recorder(torch.device(device), contact or Contact())
+    with no_modes(), _portable_ops(), torch.inference_mode(False):
         try:
-            results = dict(function(dict(slots)))
-        except (RuntimeError, TypeError) as error:
-            if reads_memory(error):
-                raise Untraceable("it reads a tensor's memory", user_line(error)) from error
-            # The user passed a tensor, and should get the error that eager PyTorch gives.
-            error.args = tuple(
-                arg.replace("FakeTensor", "Tensor") if isinstance(arg, str) else arg for arg in error.args
-            )
+            with fake_tensors(functools.partial(on_another_thread, recorder)), recorder:
+                routine = _record(recorder, function, reads, name)
+        except BaseException as error:
+            _clear_frames(error)
+            recorder.let_go()
+            with suppress(Untraceable):
+                make_real(recorder)
             raise
-        if recorder.key is not None and RANDOM_KEY not in results:
-            results[RANDOM_KEY] = recorder.key + torch.arange(2, device=recorder.device)
-        routine = frame.finish(name, {slot: recorder.node(tensor) for slot, tensor in results.items()})
+        recorder.let_go()
+        left = make_real(recorder)
+    if recorder.contact.threaded:
+        raise Untraceable("another thread uses its tensors")
+    if recorder.contact.changed:
+        line = next(storage.contents.meta.get("line", "") for _, storage in recorder.constants if storage.version)
+        raise Untraceable("it changes in place a tensor that is not an input, a parameter or a buffer", line)
+    routine.set_writes(routine.write_nodes | (left if contact else {}))
     for node in routine.graph.nodes:
         node.meta.pop("value", None)
     return routine
+
+
+def _record(
+    recorder: Recorder, function: Callable[[Tensors], Mapping[str, Any]], reads: Mapping[str, TensorSpec], name: str
+) -> Routine:
+    slots = {slot: recorder.empty(spec) for slot, spec in reads.items()}
+    for slot, tensor in slots.items():
+        recorder.frame.read(slot, tensor)
+    recorder.key = slots.get(RANDOM_KEY)
+    try:
+        results = dict(function(dict(slots)))
+    except (RuntimeError, TypeError) as error:
+        if reads_memory(error):
+            raise Untraceable("it reads a tensor's memory", user_line(error)) from error
+        # The user passed a tensor, and should get the error that eager PyTorch gives.
+        error.args = tuple(arg.replace("FakeTensor", "Tensor") if isinstance(arg, str) else arg for arg in error.args)
+        raise
+    if recorder.key is not None and RANDOM_KEY not in results:
+        results[RANDOM_KEY] = recorder.key + torch.arange(2, device=recorder.device)
+    return recorder.frame.finish(name, {slot: recorder.node(tensor) for slot, tensor in results.items()})
+
+
+def _clear_frames(error: BaseException | None) -> None:
+    """A traceback holds the variables of its frames, and with them their stand-ins."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def subtrace(
@@ -95,14 +128,15 @@ def subtrace(
     """
     recorder = current_recorder()
     assert recorder, "subtrace is for use within a trace"
-    frame = Frame(nested=True)
-    recorder.frames.append(frame)
+    frame = recorder.open_frame()
     try:
         arguments = [recorder.empty(TensorSpec.of(arg), arg.device) for arg in args]
         for position, argument in enumerate(arguments):
             frame.read(f"argument/{position}", argument)
         results = {f"result/{i}": recorder.node(result) for i, result in enumerate(function(*arguments))}
-        return frame.finish(name, results), frame.captured
+        routine = frame.finish(name, results)
+        routine.drop_dead_code()
+        return routine, frame.captured
     finally:
         recorder.frames.pop()
 

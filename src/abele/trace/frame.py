@@ -1,6 +1,7 @@
 """One graph while it is being recorded, and which node holds each tensor's value."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +10,6 @@ from torch import fx
 from abele.errors import Untraceable
 from abele.ir import Routine, TensorSpec, has_effect
 from abele.torch_compat.fake import storage_id
-from abele.trace.lines import user_line
 from abele.trace.memory import Layout, Storage
 
 
@@ -20,10 +20,11 @@ def spec_tree(value: Any) -> Any:
 
 
 class Frame:
-    def __init__(self, nested: bool) -> None:
-        self.nested = nested
+    def __init__(self, nested: bool, line: Callable[[], str]) -> None:
+        self.nested, self.line = nested, line
         self.graph = fx.Graph()
         self.reads: dict[str, torch.Tensor] = {}
+        self.placeholders: dict[str, fx.Node] = {}
         #: The tensors of outer frames that this one uses, by slot.
         self.captured: dict[str, torch.Tensor] = {}
         #: Fake stand-ins for real tensors, by the `id` of the real one.
@@ -37,7 +38,7 @@ class Frame:
     def emit(self, target: Any, spec: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
         name = target.__name__.split(".")[0].strip("_")
         node = self.graph.create_node("call_function", target, args, kwargs, name=name)
-        node.meta.update(spec=spec, line=user_line())
+        node.meta.update(spec=spec, line=self.line())
         node.meta["known"] = all(n.meta.get("known") for n in node.all_input_nodes) and not has_effect(node)
         return node
 
@@ -46,7 +47,7 @@ class Frame:
         with self.graph.inserting_after(self._last_read) if self._last_read else self.graph.inserting_before():
             node = self._last_read = self.graph.placeholder(f"slot_{len(self.reads)}")
         node.meta["spec"] = TensorSpec.of(tensor)
-        self.reads[slot] = tensor
+        self.reads[slot], self.placeholders[slot] = tensor, node
         self.bind(tensor, node)
         self._read_storages[slot] = self.storages[storage_id(tensor)]
         return node
@@ -106,6 +107,8 @@ class Frame:
                 changed[slot] = storage.read(Layout.of(tensor), self.emit)
         writes = writes | {slot: node for slot, node in changed.items() if slot not in writes}
         self.graph.output(tuple(writes.values()))
-        routine = Routine(name, self.graph, tuple(self.reads), tuple(writes))
-        routine.drop_dead_code()
-        return routine
+        return Routine(name, self.graph, tuple(self.reads), tuple(writes))
+
+    def let_go(self) -> None:
+        """Hold no stand-in any more."""
+        self.reads, self.captured, self.twins, self._tensors = {}, {}, {}, {}

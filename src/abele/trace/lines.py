@@ -1,20 +1,27 @@
-"""Finds the user's line among the frames of torch and of Abele."""
+"""Finds the user's line among the frames of Python's library, of torch and of Abele."""
 
+import functools
 import os
 import sys
+import sysconfig
 import traceback
 from collections.abc import Iterable
 from types import FrameType
 
+import numpy
 import torch
 
 import abele
 
-_NOT_THE_USERS = (
-    *(os.path.dirname(path) + os.sep for path in (torch.__file__, abele.__file__)),
-    sys.modules["contextlib"].__file__ or "<",
-    "<",
-)
+_PACKAGES = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (torch, numpy, abele))
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+
+
+@functools.cache
+def is_users(filename: str) -> bool:
+    standard = filename.startswith(_STANDARD) and "-packages" + os.sep not in filename
+    typed = filename.startswith(("<stdin", "<ipython", "<python-input"))
+    return typed or not (standard or filename.startswith((*_PACKAGES, "<")))
 
 
 def user_line(error: BaseException | None = None) -> str:
@@ -22,6 +29,6 @@ def user_line(error: BaseException | None = None) -> str:
     frames: Iterable[tuple[FrameType, int]]
     frames = reversed(list(traceback.walk_tb(error.__traceback__))) if error else traceback.walk_stack(sys._getframe())
     for frame, line in frames:
-        if not frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+        if is_users(frame.f_code.co_filename):
             return f"{frame.f_code.co_filename}:{line}"
     return ""

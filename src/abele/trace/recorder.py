@@ -1,6 +1,7 @@
 """The dispatch mode that writes each ATen call into a graph."""
 
 import operator
+import weakref
 from typing import Any
 
 import torch
@@ -8,7 +9,9 @@ from torch import fx
 
 from abele.errors import Untraceable
 from abele.ir import RANDOM_KEY, Primitive, TensorSpec, constant, primitive
+from abele.torch_compat.autograd_order import next_node_number, running_node_number
 from abele.torch_compat.fake import is_fake, lacks_shape_rule, reads_memory, storage_id
+from abele.torch_compat.generator import is_marked
 from abele.torch_compat.modes import DispatchMode, no_modes
 from abele.torch_compat.schemas import (
     OpOverload,
@@ -17,11 +20,12 @@ from abele.torch_compat.schemas import (
     pure_form,
     written_arguments,
 )
+from abele.trace.escapes import Contact
 from abele.trace.expected import expected_answer
 from abele.trace.frame import Frame, spec_tree
 from abele.trace.interrupts import allow_interrupt
 from abele.trace.lines import user_line
-from abele.trace.memory import Layout
+from abele.trace.memory import Layout, Storage
 from abele.trace.random import seeded
 from abele.trace.rewrites import FILLS, REWRITES
 
@@ -73,12 +77,31 @@ def _is_random(op: OpOverload, args: Any, kwargs: Any) -> bool:
 class Recorder(DispatchMode):
     """Runs above torch's fake tensors, which work out each result's shape."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, contact: Contact) -> None:
         super().__init__()
-        self.device = device
-        self.frames = [Frame(nested=False)]
+        self.device, self.contact = device, contact
+        self.frames: list[Frame] = []
+        self.all_frames: list[Frame] = []
         self.key: torch.Tensor | None = None
+        #: The stand-ins for real tensors that are slots, by the real one's `id`.
+        self.aliases: dict[int, torch.Tensor] = {}
+        #: The other real tensors that were used, and every stand-in.
+        self.constants: list[tuple[torch.Tensor, Storage]] = []
+        self.made: list[weakref.ref[Any]] = []
+        self._lines: dict[int, str] = {}
         self._silent = False
+        self.open_frame()
+
+    def open_frame(self) -> Frame:
+        self.frames.append(Frame(bool(self.frames), self._line))
+        self.all_frames.append(self.frame)
+        return self.frame
+
+    def _line(self) -> str:
+        """The user's line. For an op of the backward pass, that is the line of the op that it differentiates."""
+        line = self._lines.get(running_node_number() or -1) or user_line()
+        self._lines.setdefault(next_node_number() - 1, line)
+        return line
 
     @property
     def frame(self) -> Frame:
@@ -86,15 +109,17 @@ class Recorder(DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._silent or op.namespace in ("prim", "profiler"):
+        if op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs)
-        allow_interrupt()
         try:
-            return self._dispatch(op, args, kwargs)
+            result = op(*args, **kwargs) if self._silent else self._dispatch(op, args, kwargs)
         except Untraceable as error:
-            raise Untraceable(error.reason, error.line or user_line()) from None
+            raise Untraceable(error.reason, error.line or self._line()) from None
+        self.made += map(weakref.ref, _tensors(result))
+        return result
 
     def _dispatch(self, op: OpOverload, given: Any, kwargs: Any) -> Any:
+        allow_interrupt()
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default) and not is_fake(given[0]):
             return self.as_constant(given[0])
         args, kwargs = _map_tensors(self.fake, (given, kwargs))
@@ -162,6 +187,10 @@ class Recorder(DispatchMode):
                 return self.assign(target, value.to(target.dtype))
         arguments = named_arguments(op, args, kwargs)
         changed = _tensors([arguments[name] for name in written_arguments(op)])
+        if any(
+            name not in kwargs and not t.numel() for name in written_arguments(op) for t in _tensors(arguments[name])
+        ):
+            raise Untraceable(f"{op} is given an empty tensor to fill")
         call = self._emit_call(on_copies, _is_random(op, args, kwargs), [], (op, *args), kwargs)
         result = op(*args, **kwargs)
         specs = call.meta["spec"] = spec_tree([result, *changed])
@@ -198,6 +227,7 @@ class Recorder(DispatchMode):
                 specs = spec_tree(target.run(*probes[0], **probes[1]))
         result = self.empty(specs)
         self.frame.bind(result, self._emit_call(target, False, spec_tree(result), args, kwargs))
+        self.made += map(weakref.ref, _tensors(result))
         return result
 
     def _probe(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -206,19 +236,23 @@ class Recorder(DispatchMode):
             fill = 1 if tensor.is_floating_point() else 0
             return torch.full(tensor.shape, fill, dtype=tensor.dtype, device=tensor.device) if value is None else value
 
-    def empty(self, specs: Any, device: torch.device | None = None) -> Any:
-        """Fake tensors that no node stands for yet."""
+    def empty(self, specs: Any, device: torch.device | None = None, like: torch.Tensor | None = None) -> Any:
+        """Fake tensors that no node stands for yet, with their axes in the order that those of `like` have."""
         if not isinstance(specs, TensorSpec):
             return None if specs is None else [self.empty(spec) for spec in specs]
         was_silent, self._silent = self._silent, True
         try:
-            return aten.empty.memory_format(specs.shape, dtype=specs.dtype, device=device or self.device)
+            options = {"dtype": specs.dtype, "device": device or self.device}
+            if like is None or like.is_contiguous() or 0 in like.stride():
+                return aten.empty.memory_format(specs.shape, **options)
+            order = sorted(range(like.dim()), key=lambda axis: -like.stride()[axis])
+            return aten.empty_permuted.default(specs.shape, order, **options)
         finally:
             self._silent = was_silent
 
     def fresh(self, tensor: torch.Tensor) -> torch.Tensor:
         """The same value, in memory of its own."""
-        copy = self.empty(TensorSpec.of(tensor), tensor.device)
+        copy = self.empty(TensorSpec.of(tensor), tensor.device, tensor)
         self.frame.bind(copy, self.node(tensor))
         return copy
 
@@ -231,18 +265,19 @@ class Recorder(DispatchMode):
             raise Untraceable("it uses a sparse tensor")
         with no_modes():
             snapshot = real.detach().clone(memory_format=torch.contiguous_format)
-        twin = self.empty(TensorSpec.of(real), real.device)
+        twin = self.empty(TensorSpec.of(real), real.device, real)
         self.frame.bind(twin, self.frame.emit(constant, TensorSpec.of(real), snapshot))
         return twin
 
     def fake(self, tensor: torch.Tensor) -> torch.Tensor:
         if is_fake(tensor):
             return tensor
+        if id(tensor) in self.aliases:
+            return self.aliases[id(tensor)]
         if id(tensor) not in self.frame.twins:
             twin = self.as_constant(tensor)
             self.frame.twins[id(tensor)] = (tensor, twin)
-            reason = "it changes in place a tensor that is not an input, a parameter or a buffer"
-            self.frame.storages[storage_id(twin)].read_only = reason
+            self.constants.append((tensor, self.frame.storages[storage_id(twin)]))
         return self.frame.twins[id(tensor)][1]
 
     def node(self, tensor: torch.Tensor) -> fx.Node:
@@ -278,5 +313,14 @@ class Recorder(DispatchMode):
 
     def new_site(self) -> int:
         """Drawn from torch's generator, so code that rewinds it (`torch.utils.checkpoint`) gets the same numbers."""
+        self.contact.seeded |= not is_marked()
         with no_modes():
             return int(torch.randint(2**62, (), device="cpu"))
+
+    def let_go(self) -> None:
+        """Hold no stand-in any more, and say which real tensors were met."""
+        self.key, self.aliases = None, {}
+        for frame in self.all_frames:
+            frame.let_go()
+        self.contact.used = [tensor for tensor, _ in self.constants]
+        self.contact.changed = [tensor for tensor, storage in self.constants if storage.version]

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 
 from abele.frontends.poptorch.errors import Error
 from abele.frontends.poptorch.settings import require
-from abele.frontends.poptorch.structure import fields_of, parser_for, tensors_in, with_tensors
+from abele.frontends.poptorch.structure import Mismatch, leaves_of, match, match_keys, tensors_in, with_tensors
 
 _REQUIRED = inspect.Parameter.empty
 _REMEDY = (
@@ -34,8 +34,18 @@ class Arguments:
     def tensors(self) -> list[torch.Tensor]:
         return tensors_in((self.args, self.kwargs))
 
-    def with_tensors(self, tensors: Iterable[torch.Tensor]) -> "Arguments":
-        args, kwargs = with_tensors((self.args, self.kwargs), tensors)
+    def named(self) -> dict[str, Any]:
+        return dict(zip(self.arg_names, self.args, strict=True)) | self.kwargs
+
+    def is_nested(self) -> bool:
+        return any(not isinstance(value, torch.Tensor) and tensors_in(value) for value in self.named().values())
+
+    def objects(self) -> list[Any]:
+        """What the forward pass is given as it is: modules, functions, and objects that hold no tensor."""
+        return [leaf for leaf in leaves_of((self.args, self.kwargs)) if not isinstance(leaf, torch.Tensor)]
+
+    def with_tensors(self, tensors: Iterable[torch.Tensor], whole: Container[int] = ()) -> "Arguments":
+        args, kwargs = with_tensors((self.args, self.kwargs), tensors, whole)
         return Arguments(args, self.arg_names, kwargs, self.positional, self.keywords)
 
     def without_values(self) -> "Arguments":
@@ -56,56 +66,16 @@ class Arguments:
             expected = f"expected {len(self.args)} arguments but got {len(given.args)}"
             raise Error(f"Number of positional arguments mismatch: {expected}.\n{_REMEDY}")
         found: list[torch.Tensor] = []
-        for name, first, now in zip(self.arg_names, self.args, given.args, strict=True):
-            _match(name, first, now, found)
-        if self.kwargs or given.kwargs:
-            _match_keys("named arguments", self.kwargs, given.kwargs)
-            for name, first in self.kwargs.items():
-                _match(name, first, given.kwargs[name], found)
+        try:
+            for name, first, now in zip(self.arg_names, self.args, given.args, strict=True):
+                match(name, first, now, found)
+            if self.kwargs or given.kwargs:
+                match_keys("named arguments", self.kwargs, given.kwargs)
+                for name, first in self.kwargs.items():
+                    match(name, first, given.kwargs[name], found)
+        except Mismatch as mismatch:
+            raise Error(f"{mismatch}\n{_REMEDY}") from None
         return found
-
-
-def _mismatch(what: str, name: str, first: Any, now: Any) -> Error:
-    return Error(f"{what} mismatch for {name}: expected {first} but got {now}.\n{_REMEDY}")
-
-
-def _match(name: str, first: Any, now: Any, found: list[torch.Tensor]) -> None:
-    if isinstance(first, torch.Tensor) and isinstance(now, torch.Tensor):
-        if first.dtype is not now.dtype:
-            raise _mismatch("Data type", name, first.dtype, now.dtype)
-        if first.shape != now.shape:
-            raise _mismatch("Shape", name, first.shape, now.shape)
-        found.append(now)
-    elif first is now:
-        return
-    elif type(first) is not type(now):
-        raise _mismatch("Type", name, type(first), type(now))
-    elif parser_for(first):
-        _match(name, tensors_in(first), tensors_in(now), found)
-    elif isinstance(first, tuple | list):
-        if len(first) != len(now):
-            raise _mismatch("Length", name, f"{len(first)} elements", len(now))
-        for index, item in enumerate(first):
-            _match(f"{name}[{index}]", item, now[index], found)
-    elif isinstance(first, dict):
-        _match_keys(name, first, now)
-        for key, item in first.items():
-            _match(f"{name}[{key}]", item, now[key], found)
-    elif fields := fields_of(first):
-        _match(name, fields, vars(now), found)
-    elif not (
-        np.array_equal(first, now) if isinstance(first, np.ndarray) else first == now or first != first and now != now
-    ):
-        raise _mismatch("Value", name, first, now)
-
-
-def _match_keys(name: str, first: dict[Any, Any], now: dict[Any, Any]) -> None:
-    if first.keys() != now.keys():
-        differences = {"Unexpected": now.keys() - first.keys(), "Missing": first.keys() - now.keys()}
-        parts = [
-            f"{kind} arguments: {', '.join(sorted(map(str, keys)))}." for kind, keys in differences.items() if keys
-        ]
-        raise Error(f"Keys mismatch for {name}: {' '.join(parts)}\n{_REMEDY}")
 
 
 class Signature:

@@ -76,6 +76,8 @@ class PoplarExecutor(Timed):
     def _start(self) -> None:
         """Set up all that a pickle or a copy does not carry."""
         self._signature = Signature(self._model.forward)
+        #: The module whose attributes follow those that the forward pass assigns to.
+        self._source = self._user_model
         self._ownership = Ownership.of(self._model)
         self._attribute_watch = optim_spec.AttributeWatch(self._options)
         self._channel = Channel("poptorch.trainingModel" if self._training else "poptorch.inferenceModel")
@@ -154,7 +156,7 @@ class PoplarExecutor(Timed):
             start = time.perf_counter()
             try:
                 with self._channel.tracepoint("modelExecution") if is_profiling() else _NO_TRACEPOINT:
-                    return program.run(tensors)
+                    return program.run(arguments, tensors)
             except AbeleError as error:
                 raise from_engine(error) from error
             finally:
@@ -181,7 +183,13 @@ class PoplarExecutor(Timed):
             logger.warning("Input tensor has requires_grad=True set. It is detached: no gradient reaches an input.")
         with self._step("modelCompilation"):
             self._executable = Program(
-                self._model, arguments, self._options, self._optimizer, self.per_replica_params, make_engine
+                self._model,
+                self._source,
+                arguments,
+                self._options,
+                self._optimizer,
+                self.per_replica_params,
+                make_engine,
             )
             self._weights_version = self._ownership.version
             if self._training:
@@ -446,4 +454,7 @@ def inferenceModel(model: Any, options: Options | None = None) -> PoplarExecutor
 
     The wrapper holds a shallow copy, so call `eval()` on the module first.
     """
-    return PoplarExecutor(copy.copy(_module_of(model)), options, False)
+    module = _module_of(model)
+    executor = PoplarExecutor(copy.copy(module), options, False)
+    executor._source = module
+    return executor

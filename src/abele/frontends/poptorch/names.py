@@ -1,6 +1,8 @@
 """The names of a model's tensors, and the anchors that ask for some of them."""
 
 import contextlib
+import functools
+import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -86,13 +88,20 @@ class TensorNames:
 def module_scopes(modules: Mapping[str, torch.nn.Module], scopes: list[str]) -> Iterator[None]:
     """While a submodule runs, keep its name on the list of scopes."""
 
+    thread = threading.get_ident()
+
+    def enter(name: str, *_: Any) -> None:
+        if threading.get_ident() == thread:
+            scopes.append(name)
+
     def leave(*_: Any) -> None:
-        scopes.pop()
+        if threading.get_ident() == thread:
+            scopes.pop()
 
     with contextlib.ExitStack() as hooks:
         for path, module in modules.items():
             if path and not isinstance(module, torch.jit.ScriptModule):
                 name = path.rpartition(".")[2]
-                hooks.enter_context(module.register_forward_pre_hook(lambda *_, name=name: scopes.append(name)))
+                hooks.enter_context(module.register_forward_pre_hook(functools.partial(enter, name)))
                 hooks.enter_context(module.register_forward_hook(leave))
         yield

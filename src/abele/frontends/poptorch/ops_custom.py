@@ -10,7 +10,7 @@ from abele import ops
 from abele.frontends.poptorch import context
 from abele.frontends.poptorch.errors import Error
 from abele.frontends.poptorch.ops_checks import poptorch_errors
-from abele.frontends.poptorch.structure import tensors_in, with_tensors
+from abele.frontends.poptorch.structure import hollow, tensors_in, with_tensors
 
 _FLOAT_MAX = float(np.finfo(np.float32).max)
 
@@ -62,7 +62,7 @@ class _HostFunction:
     """A call with nested arguments and results, as a function of flat tensors."""
 
     def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-        self.function, self.arguments = function, arguments
+        self.function, self.arguments = function, hollow(arguments)
         self.result: Any = None
 
     def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:

@@ -57,6 +57,15 @@ def hyperparameters(spec: OptimizerSpec) -> Tensors:
     return dict(zip(named, torch.tensor(list(named.values()), dtype=torch.float32), strict=True))
 
 
+def as_anchored(name: str, value: Tensor, spec: OptimizerSpec | None) -> Tensor:
+    """An anchor shows SGD's velocity as a checkpoint holds it."""
+    kind, weight = watch_for(name) or ("", "")
+    if not spec or (spec.rule, kind) != ("sgd", "accl1"):
+        return value
+    group = next(group for group in spec.groups if weight in group.weights)
+    return _rescaled(value, spec.values_of(group)["velocity_scaling"], spec.loss_scaling)
+
+
 @dataclass
 class Layout:
     """Translates the state of one weight. Only SGD's velocity needs more than a new name."""

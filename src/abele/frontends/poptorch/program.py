@@ -1,5 +1,6 @@
 """A module compiled for one set of arguments: how tensors get into the engine, and results and weights out."""
 
+import itertools
 import math
 import time
 import zlib
@@ -12,14 +13,18 @@ import torch
 from abele.fates import nearest
 from abele.frontends.poptorch import enums, optim_spec, optim_state
 from abele.frontends.poptorch.arguments import Arguments
-from abele.frontends.poptorch.capture import RESULT, Capture
+from abele.frontends.poptorch.capture import sharing
+from abele.frontends.poptorch.capture.forward import RESULT, Capture
+from abele.frontends.poptorch.capture.kept import Host
+from abele.frontends.poptorch.capture.settle import Settler
 from abele.frontends.poptorch.errors import Error
 from abele.frontends.poptorch.names import LOSS_SCALE, PREFIXES, input_name, unknown_anchor, watch_for
 from abele.frontends.poptorch.options import Options
 from abele.frontends.poptorch.settings import require
 from abele.frontends.poptorch.structure import with_tensors
 from abele.frontends.poptorch.weights import Transient, weights_of
-from abele.ir import CHANGED, Grouping, Model, OutputMode, StepConfig, Tensors, TensorSpec
+from abele.ir import CHANGED, REBOUND, Grouping, Model, OutputMode, StepConfig, Tensors, TensorSpec
+from abele.ir.memory import copy_into
 from abele.ir.step import STATE
 from abele.optim import OptimizerSpec
 from abele.runtime import Engine, distributed
@@ -40,13 +45,14 @@ class Program:
     def __init__(
         self,
         module: torch.nn.Module,
+        users_module: torch.nn.Module,
         arguments: Arguments,
         options: Options,
         optimizer: torch.optim.Optimizer | None,
         replica_groups: ReplicaGroups,
         make_engine: Callable[[Model, StepConfig], Engine] | None,
     ) -> None:
-        """`make_engine` restores a saved engine, in place of starting a new one."""
+        """`module` may be a shallow copy of `users_module`. `make_engine` restores a saved engine."""
         start = time.perf_counter()
         self.module, self.options = module, options
         self.weights = weights_of(module)
@@ -65,8 +71,15 @@ class Program:
         hyperparameters = optim_state.hyperparameters(spec) if spec else {}
         self.anchors = {short: anchor[0] for short, anchor in options.anchored_tensors.items()}
         in_pass = [name for name in self.anchors.values() if not watch_for(name) and name not in hyperparameters]
-        self.capture = Capture(module, self.weights, self.arguments, options, spec is not None, in_pass)
-        model, config = Model(self.capture, self._host_state(self.weights), self.inputs), self._config()
+        self.capture = Capture(
+            module, self.weights, self.arguments, options, spec is not None, in_pass, self._groupings
+        )
+        self._host = Host(self.capture, users_module)
+        self._settler = Settler(self.capture, self._host, self._host_state)
+        self._note_layouts(arguments.tensors())
+        self._take_example(arguments.tensors())
+        model = Model(self.capture, self._host_state(self.weights), self.inputs, settle=self._settler)
+        config = self._config()
         if spec and config.distributed and options.Distributed.numProcesses != distributed.place().size:
             raise Error(
                 f"The options are for {options.Distributed.numProcesses} processes, but {distributed.place().size} "
@@ -137,27 +150,62 @@ class Program:
 
     # Calls
 
-    def run(self, tensors: list[torch.Tensor]) -> Any:
+    def _first_micro_batch(self, tensors: list[torch.Tensor]) -> Tensors:
+        parts = zip(self.inputs.items(), map(_plain, tensors), strict=True)
+        return {name: tensor[: spec.shape[0]] if spec.shape else tensor for (name, spec), tensor in parts}
+
+    def _note_layouts(self, tensors: list[torch.Tensor]) -> bool:
+        """True if they are not those of the last call."""
+        parts, capture = self._first_micro_batch(tensors), self.capture
+        before = capture.layouts[1]
+        capture.layouts = sharing.blocks_of(parts, shared=False), sharing.blocks_of(parts, expanded=True)
+        capture.classes = dict(zip(self.inputs, map(type, tensors), strict=True))
+        return capture.layouts[1] != before
+
+    def _take_example(self, tensors: list[torch.Tensor]) -> None:
+        self._settler.example = {
+            name: torch.zeros(t.shape, dtype=self.inputs[name].dtype)
+            if t.is_meta
+            else _narrow(t, name).detach().clone()
+            for name, t in self._first_micro_batch(tensors).items()
+        }
+
+    def run(self, arguments: Arguments, tensors: list[torch.Tensor]) -> Any:
         inputs = self._synthetic or {name: _narrow(t, name) for name, t in zip(self.inputs, tensors, strict=True)}
-        outputs = self.engine.run(inputs)
-        capture = self.capture
+        capture, engine, outputs = self.capture, self.engine, None
+        other_layouts = (capture.is_exact or not engine.traced) and self._note_layouts(tensors) and engine.traced
+        if other_layouts or not self._host.send(engine, self._host_state):
+            self._take_example(tensors)
+            engine.trace_again()
+            self._host.send(engine, self._host_state)
+        try:
+            outputs = engine.run(inputs)
+        finally:
+            self._host.fetch(engine, outputs)
         if len(outputs) > capture.result_count:
             self._return_changed_inputs(outputs, tensors)
+        if capture.rebound:
+            self._return_rebound(outputs, arguments)
         if self.anchors:
             self.anchored = {short: self._anchored(name, outputs) for short, name in self.anchors.items()}
         results = [_for_caller(outputs[f"{RESULT}{index}"]) for index in range(capture.result_count)]
-        return with_tensors(capture.result, results, objects=True)
+        return with_tensors(capture.result, results)
 
     def _return_changed_inputs(self, outputs: Tensors, tensors: list[torch.Tensor]) -> None:
         for name, tensor in zip(self.inputs, tensors, strict=True):
             if (changed := outputs.get(CHANGED + name)) is not None and not self._synthetic:
                 if grouping := self.engine.config.input_groups.get(name):
                     changed = changed[:, :, _leaders(grouping, changed.shape[2])]
-                tensor.detach().copy_(changed.reshape(tensor.shape))
+                copy_into(_plain(tensor).detach(), changed.reshape(tensor.shape))
+
+    def _return_rebound(self, outputs: Tensors, arguments: Arguments) -> None:
+        tensors = (_joined(outputs[f"{REBOUND}{index}"]) for index in itertools.count())
+        for place, template in self.capture.rebound:
+            place._replace(root=arguments.named()).set(with_tensors(template, tensors))
 
     def _anchored(self, name: str, outputs: Tensors) -> torch.Tensor:
         if name in outputs:
-            return _for_caller(outputs[name])
+            return _for_caller(optim_state.as_anchored(name, outputs[name], self.engine.optimizer))
         values = optim_state.hyperparameters(self.engine.optimizer) if self.engine.optimizer else {}
         if name not in values:
             raise unknown_anchor(name, self.tensor_names())
@@ -176,7 +224,7 @@ class Program:
     # Weights
 
     def _host_state(self, names: Iterable[str]) -> Tensors:
-        state = {name: _narrow(self.weights[name].tensor.detach(), name) for name in names}
+        state = {name: _narrow(self.weights[name].tensor, name).detach() for name in names}
         for name in state.keys() & self._per_replica:
             state[name] = state[name][_leaders(self._groupings[name], len(state[name]))]
         return state
@@ -188,17 +236,22 @@ class Program:
 
     def to_device(self, names: Iterable[str] | None = None) -> None:
         self._find_weights_again()
-        self.engine.write_state(self._host_state(self.weights if names is None else names))
+        self.engine.write_state(self._host_state(self._engines(self.weights if names is None else names)))
 
     def to_host(self) -> None:
         self._find_weights_again()
-        self._copy_back(list(self.weights), self._on_device(self.weights))
+        names = self._engines(self.weights)
+        self._copy_back(names, self._on_device(names))
+
+    def _engines(self, names: Iterable[str]) -> list[str]:
+        """Those that the engine owns between calls."""
+        return [name for name in names if name in self.weights and name not in self.capture.synced]
 
     def hand_back(self) -> None:
         """Copy to the host what a call can have changed. This runs after every training call."""
         owner, names, tensors = self._live
-        if owner is not self.engine.state or self._groupings:
-            names = self.engine.written
+        if owner is not self.engine.state or self._groupings or not self.engine.traced:
+            names = self._engines(self.engine.written)
             self._live = _, _, tensors = (self.engine.state, names, self._on_device(names))
         self._copy_back(names, tensors)
 
@@ -264,8 +317,17 @@ def _micro_batch(tensor: torch.Tensor, options: Options) -> TensorSpec:
     return TensorSpec((batch // parts, *shape[1:]) if shape else (), dtype)
 
 
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    """The engine handles a subclass's memory, without its ops."""
+    kind = type(tensor)
+    if kind is torch.Tensor or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return tensor
+    return torch.Tensor.as_subclass(tensor, torch.Tensor)
+
+
 def _narrow(tensor: torch.Tensor, what: str) -> torch.Tensor:
     """float64 becomes float32, as on an IPU."""
+    tensor = _plain(tensor)
     if tensor.dtype is not torch.float64:
         return tensor
     narrow = tensor.float()
@@ -285,12 +347,16 @@ def _refuse_backward(*args: Any, **kwargs: Any) -> None:
 _NO_BACKWARD = Transient(_refuse_backward)
 
 
-def _for_caller(rows: torch.Tensor) -> torch.Tensor:
-    """An output of the engine, [iterations, accumulation, replicas, ...], joined along the batch and narrowed."""
+def _joined(rows: torch.Tensor) -> torch.Tensor:
+    """An output of the engine, [iterations, accumulation, replicas, ...], joined along the batch."""
     iterations, accumulation, replicas, *shape = rows.shape
     if (count := iterations * accumulation * replicas) != 1:
         shape = [count * shape[0], *shape[1:]] if shape else [count]
-    tensor = _narrow(rows.reshape(shape), "An output")
+    return rows.reshape(shape)
+
+
+def _for_caller(rows: torch.Tensor) -> torch.Tensor:
+    tensor = _narrow(_joined(rows), "An output")
     if tensor.dtype is torch.int64:
         wide, tensor = tensor, tensor.int()
         if not torch.equal(wide, tensor.long()):

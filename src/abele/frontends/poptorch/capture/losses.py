@@ -8,6 +8,13 @@ import torch
 from abele.frontends.poptorch import context
 from abele.frontends.poptorch.errors import Error
 from abele.frontends.poptorch.settings import require
+from abele.trace import user_line
+
+#: The functions that hand a loss on as it is, or as the sum that training minimises.
+_HARMLESS = frozenset(
+    """__get__ __getitem__ cat clone concat contiguous cpu double expand flatten float half reshape squeeze stack sum to
+    type type_as unsqueeze view view_as""".split()  # noqa: SIM905
+)
 
 
 class Losses:
@@ -19,6 +26,8 @@ class Losses:
         self._nodes: dict[Any, int] = {}
         # By id, with the tensor, so that its id stays its own.
         self._sources: dict[int, tuple[torch.Tensor, frozenset[int]]] = {}
+        #: For a tensor that is arithmetic on a loss: the line, and whether something else with a gradient went in.
+        self._altered: dict[int, tuple[str, bool]] = {}
 
     def add(self, loss: torch.Tensor) -> None:
         self._inputs |= self._behind([loss])
@@ -26,13 +35,28 @@ class Losses:
         self.found.append(loss.clone())
         index = len(self.found) - 1
         self._sources[id(loss)] = (loss, frozenset([index]))
+        self._altered.pop(id(loss), None)
         if loss.grad_fn is not None:
             self._nodes[loss.grad_fn] = index
 
-    def follow(self, inputs: Iterable[torch.Tensor], results: Iterable[torch.Tensor]) -> None:
+    def follow(self, function: str, inputs: list[torch.Tensor], results: list[torch.Tensor]) -> None:
         """Note that a torch function made `results` from `inputs`."""
-        if sources := self._followed(inputs):
-            self._sources |= {id(result): (result, sources) for result in results}
+        if not (sources := self._followed(inputs)):
+            return
+        earlier = [self._altered[id(tensor)] for tensor in inputs if id(tensor) in self._altered]
+        if function not in _HARMLESS and not (function == "mean" and inputs[0].numel() == 1):
+            earlier.append((user_line(), any(t.requires_grad and id(t) not in self._sources for t in inputs)))
+        self._sources |= {id(result): (result, sources) for result in results}
+        if earlier:
+            self._altered |= dict.fromkeys(map(id, results), max(earlier, key=lambda entry: entry[1]))
+
+    def dropped(self, loss: torch.Tensor, outputs: list[torch.Tensor]) -> str:
+        """The line of arithmetic on `loss` whose result is returned as if it were what is trained, if there is any."""
+        index = next(index for index, found in enumerate(self.found) if found is loss)
+        related = [t for t in outputs if t.requires_grad and index in self._followed([t])]
+        altered = [self._altered[id(tensor)] for tensor in related if id(tensor) in self._altered]
+        # Beside the loss itself, a function of it alone is a metric.
+        return next((line for line, mixed in altered if mixed or len(altered) == len(related)), "")
 
     def _followed(self, tensors: Iterable[torch.Tensor]) -> frozenset[int]:
         return frozenset().union(*(self._sources[id(t)][1] for t in tensors if id(t) in self._sources))

@@ -47,8 +47,16 @@ _INDICES = {
     **dict.fromkeys(_names("cross_entropy nll_loss multi_margin_loss multilabel_margin_loss"), (1, "target")),
     **dict.fromkeys(_names("max_unpool1d max_unpool2d max_unpool3d take_along_dim"), (1, "indices")),
     "take": (1, "index"),
-    "one_hot": (0, "tensor"),
     "embedding": (0, "input"),
+}
+_RECURRENT = _names("gru lstm rnn_relu rnn_tanh")
+#: The position and keyword of the probability of dropping.
+_DROPOUT = {
+    **dict.fromkeys(_names("dropout1d dropout2d dropout3d native_dropout"), (1, "p")),
+    **{f"{kind}dropout{end}": (1, "p") for kind in ("", "alpha_", "feature_", "feature_alpha_") for end in ("", "_")},
+    **dict.fromkeys(_RECURRENT, (5, "dropout")),
+    "scaled_dot_product_attention": (4, "dropout_p"),
+    "multi_head_attention_forward": (10, "dropout_p"),
 }
 _NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32)
 
@@ -63,8 +71,8 @@ def call(function: Callable[..., Any], name: str, args: Arguments, kwargs: Keywo
         return args[0].to(device)
     elif name == "embedding" and kwargs.get("sparse"):
         kwargs = kwargs | {"sparse": False}
-    elif name == "one_hot" and kwargs.get("num_classes", args[1] if len(args) > 1 else -1) == -1:
-        raise Error("OneHot num classes must be specified and must be constant. Pass num_classes to one_hot.")
+    elif name == "one_hot":
+        return _one_hot(*args, **kwargs)
     elif name == "bincount" and (counts := _fixed_bincount(*args, **kwargs)) is not None:
         return counts
 
@@ -145,6 +153,27 @@ def _keep_statistics(args: Arguments, kwargs: Keywords, wide_args: Arguments, wi
         if own is not None and own is not wide:
             with torch.no_grad():
                 own.copy_(wide)
+
+
+def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+    """As on an IPU, a value that is no class gives a row of zeros."""
+    if num_classes == -1:
+        raise Error("OneHot num classes must be specified and must be constant. Pass num_classes to one_hot.")
+    if tensor.is_floating_point():
+        raise RuntimeError("one_hot is only applicable to index tensor of type LongTensor.")
+    return (tensor.unsqueeze(-1) == torch.arange(num_classes, device=tensor.device)).long()
+
+
+def without_dropout(name: str, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
+    """The arguments with which a function drops nothing."""
+    if name not in _DROPOUT:
+        return args, kwargs
+    position, keyword = _DROPOUT[name]
+    if name in _RECURRENT and len(args) > 3 and not isinstance(args[3], bool):
+        position += 1  # A packed sequence comes with its batch sizes.
+    if position < len(args):
+        return (*args[:position], 0.0, *args[position + 1 :]), kwargs
+    return args, kwargs | {keyword: 0.0}
 
 
 def _fixed_bincount(input: torch.Tensor, weights: torch.Tensor | None = None, minlength: int = 0) -> Any:
