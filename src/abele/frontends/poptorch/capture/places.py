@@ -212,7 +212,7 @@ class Snapshot:
                 self._start(place.label, value.bit_generator if kind is np.random.Generator else value._bit_generator)
             elif self._code:
                 self._visit_code(value, place)
-            if has_attributes(kind):
+            if has_attributes(kind):  # type: ignore[arg-type]
                 self._visit_object(value, place)
 
     def _visit_object(self, value: Any, place: Place) -> None:
