@@ -73,7 +73,7 @@ from abele.frontends.popart.session import InferenceSession, TrainingSession
 from abele.frontends.popart.stepio import IStepIO, IWeightsIO, PyStepIO, PyStepIOCallback, PyWeightsIO
 from abele.frontends.popart.tensor_info import TensorInfo, getTensorInfo
 from abele.frontends.popart.transformer import GraphTransformer, NumericsReport
-from abele.popart_enums import (
+from abele.sdk.popart_enums import (
     AccumulateOuterFragmentSchedule,
     AdamMode,
     AdaptiveMode,

@@ -11,7 +11,6 @@ from abele.frontends.poptorch.blocks import (
 )
 from abele.frontends.poptorch.blocks import print as print
 from abele.frontends.poptorch.capture.forward import registerPostCompileHook, registerPreCompileHook
-from abele.frontends.poptorch.capture.losses import identity_loss
 from abele.frontends.poptorch.context import isRunningOnIpu
 from abele.frontends.poptorch.data import AsynchronousDataAccessor, DataLoader
 from abele.frontends.poptorch.enums import (
@@ -51,6 +50,7 @@ from abele.frontends.poptorch.legacy import (
 )
 from abele.frontends.poptorch.legacy import announce_version as _announce_version
 from abele.frontends.poptorch.log import logger, setLogLevel
+from abele.frontends.poptorch.losses import identity_loss
 from abele.frontends.poptorch.ops import (
     CPU,
     MultiConv,

@@ -1,7 +1,7 @@
 """The SDK's home for the operations that are also in `poptorch` itself."""
 
 from abele.frontends.poptorch.blocks import BeginBlock, Block, BlockFunction, removeBlocks
-from abele.frontends.poptorch.capture.losses import identity_loss
+from abele.frontends.poptorch.losses import identity_loss
 from abele.frontends.poptorch.ops import (
     CPU,
     MultiConv,

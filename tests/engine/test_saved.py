@@ -168,3 +168,13 @@ def test_saving_keeps_links_and_permissions(path):
     with saved.atomic_write(link) as file:
         file.write(b"new")
     assert link.is_symlink() and path.read_bytes() == b"new" and path.stat().st_mode & 0o777 == 0o600
+
+
+def test_names_that_released_pickles_hold_are_still_found():
+    import pickle
+
+    import popart
+    import poptorch
+
+    assert pickle.loads(b"cabele.popart_enums\nRecomputationType\n.") is popart.RecomputationType
+    assert pickle.loads(b"cabele.frontends.poptorch.losses\nidentity_loss\n.") is poptorch.identity_loss

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from abele.popart_options import PATTERNS, SESSION_OPTIONS
+from abele.sdk.popart_options import PATTERNS, SESSION_OPTIONS
 
 PAGE = Path(__file__).parents[2] / "docs" / "popart-options.md"
 TEXT = f"""# PopART options
@@ -16,7 +16,7 @@ offers the nearest known one. PopTorch's `Options._Popart.set` reads the same ro
 | inert | It tuned an IPU's memory or scheduling. It is accepted and changes no result. |
 | refused | Abele cannot reproduce its effect, so only the default is accepted. |
 
-`python tests/popart_api/test_popart_docs.py` writes this page from `abele.popart_options`.
+`python tests/popart_api/test_popart_docs.py` writes this page from `abele.sdk.popart_options`.
 
 ## Session options
 

@@ -10,10 +10,10 @@ from typing import Any
 
 from abele.cli.findings import Kind
 from abele.cli.knowledge import ABSENT_MODULES, PACKAGES, PORTING, REFUSED_CALLS
-from abele.fates import Fate, Option, OptionTable, nearest
 from abele.frontends.poptorch.ops_custom import BUILT_IN
 from abele.frontends.poptorch.option_fates import ENVIRONMENT, OPTIONS, POPART_OPTIONS
-from abele.popart_options import PATTERNS, SESSION_OPTIONS
+from abele.sdk.fates import Fate, Option, OptionTable, nearest
+from abele.sdk.popart_options import PATTERNS, SESSION_OPTIONS
 
 #: The line, kind, name and remedy.
 Note = tuple[int, Kind, str, str]

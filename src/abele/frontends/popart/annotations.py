@@ -11,7 +11,7 @@ from abele.frontends.popart import names
 from abele.frontends.popart.draft import Draft, attribute
 from abele.frontends.popart.errors import popart_exception
 from abele.frontends.popart.options import TensorLocation
-from abele.popart_enums import RecomputeType
+from abele.sdk.popart_enums import RecomputeType
 
 #: A node is named by its output, or by all of them if it has several.
 Outputs = str | Iterable[str]

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import onnx
 
-from abele.fates import nearest
 from abele.frontends.popart import model_files, names, replicas
 from abele.frontends.popart.annotations import Annotations
 from abele.frontends.popart.dataflow import InputSettings
@@ -19,7 +18,8 @@ from abele.frontends.popart.onnx_ops import AiOnnxMlOpset1, onnx_opset
 from abele.frontends.popart.replicas import VariableSettings
 from abele.frontends.popart.signatures import Opset, texts
 from abele.frontends.popart.tensor_info import ONNX_TYPES, TensorInfo, from_onnx_type, lower_case_name
-from abele.popart_enums import CommGroupType, RecomputeType
+from abele.sdk.fates import nearest
+from abele.sdk.popart_enums import CommGroupType, RecomputeType
 
 DEFAULT_OPSET = 10
 Name = DebugContext | str

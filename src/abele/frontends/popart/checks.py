@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from abele.fates import nearest
 from abele.frontends.popart import names
 from abele.frontends.popart.devices import DeviceInfo
 from abele.frontends.popart.errors import popart_exception, poplar_exception
@@ -10,7 +9,9 @@ from abele.frontends.popart.optimizers import Optimizer
 from abele.frontends.popart.options import SessionOptions
 from abele.ir import TensorSpec
 from abele.onnx import Node
-from abele.popart_enums import (
+from abele.runtime import distributed
+from abele.sdk.fates import nearest
+from abele.sdk.popart_enums import (
     DeviceType,
     ExchangeStrategy,
     GradientTensorTrackingMethod,
@@ -19,8 +20,7 @@ from abele.popart_enums import (
     ReductionType,
     VirtualGraphMode,
 )
-from abele.popart_options import LOSS_SCALING_RANGES, PATTERNS
-from abele.runtime import distributed
+from abele.sdk.popart_options import LOSS_SCALING_RANGES, PATTERNS
 
 _MOST_LISTED = 10
 #: For each mode of serialization: the operand and the axis that it splits, and what messages call that.

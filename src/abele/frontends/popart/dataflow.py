@@ -7,7 +7,7 @@ from typing import Any
 from abele.frontends.popart.errors import popart_exception
 from abele.frontends.popart.tensor_info import TensorInfo
 from abele.ir import OutputMode
-from abele.popart_enums import AnchorReturnTypeId, ExchangeStrategy, ReplicatedStreamMode, TileSet
+from abele.sdk.popart_enums import AnchorReturnTypeId, ExchangeStrategy, ReplicatedStreamMode, TileSet
 
 _RETURN_TYPES = {kind.name.lower(): kind for kind in AnchorReturnTypeId}
 _NO_PERIOD = "A return period should not be supplied for this anchor return type"

@@ -7,9 +7,9 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from abele.fates import nearest
 from abele.frontends.popart.errors import popart_exception, poplar_exception
-from abele.popart_enums import DeviceConnectionType, DeviceSelectionCriterion, DeviceType, SyncPattern
+from abele.sdk.fates import nearest
+from abele.sdk.popart_enums import DeviceConnectionType, DeviceSelectionCriterion, DeviceType, SyncPattern
 
 #: Each process has this many virtual IPUs to itself.
 IPU_COUNT = 64

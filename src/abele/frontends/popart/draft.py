@@ -14,12 +14,12 @@ import torch
 from onnx import NodeProto, TypeProto, helper
 
 from abele.errors import AbeleError
-from abele.fates import nearest
 from abele.frontends.popart import model_files
 from abele.frontends.popart.errors import popart_exception
 from abele.frontends.popart.tensor_info import spaced
 from abele.ir import TensorSpec
 from abele.onnx import infer_node, onnx_dtype, to_numpy, to_tensor, torch_dtype
+from abele.sdk.fates import nearest
 
 #: Constants of up to this many elements are kept at hand, since they may decide a shape.
 _SMALL = 256

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
 from abele.errors import AbeleError
-from abele.popart_enums import RecoveryAction
+from abele.sdk.popart_enums import RecoveryAction
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")

@@ -27,7 +27,7 @@ from abele.frontends.popart.signatures import (
     type_code,
 )
 from abele.frontends.popart.signatures import Parameter as P
-from abele.popart_enums import ReductionType, ScatterReduction
+from abele.sdk.popart_enums import ReductionType, ScatterReduction
 
 
 def _loss_reduction(value: ReductionType) -> str:

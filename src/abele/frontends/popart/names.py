@@ -2,21 +2,9 @@
 
 from collections.abc import Callable
 
-GRADIENT = "Gradient___"
-#: The prefix of each kind of optimizer state, by the engine's name for that kind.
-OPTIMIZER_STATE = {
-    "accum": "Accum___",
-    "accl": "Accl___",
-    "accl1": "Accl1___",
-    "accl2": "Accl2___",
-    "accl3": "Accl3___",
-    "step": "Step___",
-}
-UPDATED = "UpdatedVar___"
+from abele.sdk.names import GRADIENT, LOSS_SCALING, OPTIMIZER_STATE, UPDATED
+
 RESTORED = "Restored___"
-LOSS_SCALING = "lossScaling_"
-FINAL_LOSS_SCALE = "finalLossScale"
-LOSS_SCALE_FACTOR = "lossScaleUpdateFactor"
 
 _HYPERPARAMETERS = """
     AdamBeta1 AdamBeta2 AdamEps DampeningScaleFactor1 LearningRate LossScaling MaxWeightNorm ScaledLearningRate0

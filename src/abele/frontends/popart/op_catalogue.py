@@ -9,7 +9,7 @@ import onnx
 from abele.frontends.popart.graphcore_ops import PUBLIC_TYPES
 from abele.frontends.popart.tensor_info import ONNX_TYPES
 from abele.onnx import has_op, supported_ops
-from abele.popart_enums import DataType
+from abele.sdk.popart_enums import DataType
 
 
 class OperatorIdentifier(NamedTuple):

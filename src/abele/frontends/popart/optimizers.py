@@ -6,10 +6,10 @@ from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
-from abele.fates import nearest
 from abele.frontends.popart.errors import popart_exception
 from abele.optim import Clip, Group, OptimizerSpec
-from abele.popart_enums import AdamMode, AdaptiveMode, DataType, SGDAccumulatorAndMomentum, WeightDecayMode
+from abele.sdk.fates import nearest
+from abele.sdk.popart_enums import AdamMode, AdaptiveMode, DataType, SGDAccumulatorAndMomentum, WeightDecayMode
 
 #: Hyperparameters by name, each as (value, whether it stays constant).
 Values = Mapping[str, tuple[float, bool]]

@@ -1,4 +1,4 @@
-"""`SessionOptions`, its groups of settings, and `Patterns`. Their fields are the rows of `abele.popart_options`."""
+"""`SessionOptions`, its groups of settings, and `Patterns`. Their fields are the rows of `abele.sdk.popart_options`."""
 
 import copy
 import numbers
@@ -9,11 +9,11 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from abele.fates import nearest
 from abele.frontends.popart.errors import popart_exception, translated
 from abele.frontends.popart.replicas import CommGroup
-from abele.popart_enums import Choice, PatternsLevel, ReplicatedTensorSharding, TensorStorage, TileSet
-from abele.popart_options import MANDATORY_PATTERNS, PATTERNS, SESSION_OPTIONS
+from abele.sdk.fates import nearest
+from abele.sdk.popart_enums import Choice, PatternsLevel, ReplicatedTensorSharding, TensorStorage, TileSet
+from abele.sdk.popart_options import MANDATORY_PATTERNS, PATTERNS, SESSION_OPTIONS
 
 
 def _converted(value: Any, default: Any) -> Any:

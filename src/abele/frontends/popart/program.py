@@ -9,7 +9,6 @@ import onnx
 import torch
 
 from abele.errors import AbeleError, Untraceable
-from abele.fates import nearest
 from abele.frontends.popart import checks, names, replicas
 from abele.frontends.popart.dataflow import DataFlow, InputShapeInfo
 from abele.frontends.popart.errors import popart_exception
@@ -19,8 +18,15 @@ from abele.frontends.popart.options import SessionOptions
 from abele.ir import Grouping, Model, Result, StepConfig, Tensors, TensorSpec, Watch
 from abele.onnx import Network, Settings
 from abele.optim import AutoScale, OptimizerSpec, scaling
-from abele.popart_enums import GradientTensorTrackingMethod, MeanReductionStrategy, ReductionType, ReplicatedStreamMode
 from abele.runtime import Engine, saved
+from abele.sdk.fates import nearest
+from abele.sdk.names import state_name, watch_for
+from abele.sdk.popart_enums import (
+    GradientTensorTrackingMethod,
+    MeanReductionStrategy,
+    ReductionType,
+    ReplicatedStreamMode,
+)
 
 _PRODUCTS = frozenset({"Conv", "Gemm", "MatMul", "MultiConv"})
 #: PopART's automatic loss scaling passes over the gradients of ops that only rearrange, normalise, or form the loss.
@@ -30,11 +36,7 @@ _UNTRACKED = frozenset(
     BatchNormalization GroupNormalization InstanceNormalization Ctc IdentityLoss L1 Nll Softmax
     """.split()  # noqa: SIM905
 )
-_LOSS_SCALE_WATCHES = {
-    names.FINAL_LOSS_SCALE: Watch("loss_scale"),
-    names.LOSS_SCALE_FACTOR: Watch("loss_scale_factor"),
-    names.OPTIMIZER_STATE["accum"] + "autoLossScaleStats": Watch("accum", scaling.HISTOGRAM),
-}
+_HISTOGRAM = state_name("autoLossScaleStats", "accum")
 
 
 class Program:
@@ -137,19 +139,19 @@ class Program:
     def _add_anchor(self, anchor: str) -> bool:
         """Record what an anchor returns. False if it names nothing."""
         prefix, separator, tensor = anchor.partition("___")
-        kinds = {prefix: kind for kind, prefix in names.OPTIMIZER_STATE.items()} | {names.UPDATED: "weight"}
+        watch = Watch("accum", scaling.HISTOGRAM) if anchor == _HISTOGRAM else watch_for(anchor)
         if self._is_trainable(anchor):
             self.watches[anchor] = Watch("weight", anchor)
-        elif prefix + separator in kinds and self._is_trainable(tensor):
-            self.watches[anchor] = Watch(kinds[prefix + separator], tensor)
+        elif watch and self._is_trainable(watch.weight):
+            self.watches[anchor] = watch
         elif anchor in self.network.names:
             self.values[anchor] = anchor
         elif prefix + separator == names.GRADIENT and tensor in self._differentiable:
             self.gradients[anchor] = tensor
         elif prefix + separator == names.RESTORED and tensor in self._to_loss and self.options.enablePipelining:
             self.values[anchor] = tensor
-        elif anchor in _LOSS_SCALE_WATCHES and self.options.automaticLossScalingSettings.enabled:
-            self.watches[anchor] = _LOSS_SCALE_WATCHES[anchor]
+        elif watch and watch.weight in ("", scaling.HISTOGRAM) and self.options.automaticLossScalingSettings.enabled:
+            self.watches[anchor] = watch
         elif self.optimizer and (value := self._hyperparameter(anchor, self.optimizer)) is not None:
             self.scalars[anchor] = value
         else:

@@ -7,7 +7,7 @@ from typing import Any
 
 from abele.frontends.popart import names
 from abele.frontends.popart.errors import popart_exception, popart_internal_exception
-from abele.popart_enums import CommGroupType, VariableRetrievalMode
+from abele.sdk.popart_enums import CommGroupType, VariableRetrievalMode
 
 
 @dataclass(frozen=True)

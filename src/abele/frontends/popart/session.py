@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from abele.fates import nearest
 from abele.frontends.popart import checks, model_files
 from abele.frontends.popart.dataflow import DataFlow, InputShapeInfo
 from abele.frontends.popart.devices import DeviceInfo
@@ -23,8 +22,9 @@ from abele.frontends.popart.stepio import CallbackFailure, IStepIO, IWeightsIO, 
 from abele.frontends.popart.tensor_info import TensorInfo, info_of
 from abele.frontends.popart.weights import HostWeights
 from abele.ir import RANDOM_KEY, Tensors
-from abele.popart_enums import DeviceConnectionType, DeviceType, SyntheticDataMode
 from abele.runtime import Engine, distributed, saved
+from abele.sdk.fates import nearest
+from abele.sdk.popart_enums import DeviceConnectionType, DeviceType, SyntheticDataMode
 
 _FORWARD_ONLY = "implicitPipeliningFwdOnly"
 _WORD = 2**32

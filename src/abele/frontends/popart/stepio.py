@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from onnx import helper
 
-from abele.fates import nearest
 from abele.frontends.popart.errors import popart_exception, popart_runtime_error
 from abele.frontends.popart.tensor_info import TensorInfo, info_of
 from abele.ir import Tensors, TensorSpec
 from abele.onnx import from_numpy, onnx_dtype, to_numpy
-from abele.popart_enums import AnchorReturnTypeId, SyntheticDataMode
 from abele.runtime import Engine
+from abele.sdk.fates import nearest
+from abele.sdk.popart_enums import AnchorReturnTypeId, SyntheticDataMode
 
 if TYPE_CHECKING:
     from abele.frontends.popart.program import Program

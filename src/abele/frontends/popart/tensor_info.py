@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import onnx
 
-from abele.fates import nearest
 from abele.frontends.popart.errors import popart_exception
 from abele.ir import TensorSpec
 from abele.onnx import onnx_dtype, torch_dtype
-from abele.popart_enums import DataType
+from abele.sdk.fates import nearest
+from abele.sdk.popart_enums import DataType
 
 _ONNX_NAMES = {"FLOAT8_143": "FLOAT8E4M3FNUZ", "FLOAT8_152": "FLOAT8E5M2FNUZ"}
 ONNX_TYPES: dict[DataType, int] = {

@@ -6,13 +6,14 @@ import numpy as np
 import onnx
 import torch
 
-from abele.frontends.popart import model_files, names
+from abele.frontends.popart import model_files
 from abele.frontends.popart.errors import popart_runtime_error
 from abele.frontends.popart.program import Program
 from abele.frontends.popart.stepio import as_tensor, store
 from abele.ir import Tensors, TensorSpec
 from abele.onnx import to_numpy, to_tensor
-from abele.popart_enums import VariableRetrievalMode
+from abele.sdk.names import state_name
+from abele.sdk.popart_enums import VariableRetrievalMode
 
 
 class HostWeights:
@@ -25,12 +26,12 @@ class HostWeights:
         first: Tensors = {}
         for weight, kinds in self.engine.read_optimizer_state().items():
             for kind, value in kinds.items():
-                name = _state_name(weight, kind)
+                name = state_name(weight, kind, "Optimizer___")
                 self.owners[name] = weight, kind
                 first[name] = value if value.any() else value.new_zeros(()).expand(value.shape)
         self.to_send = program.network.initializers | dict(sorted(first.items()))
         #: Accumulators are zero between runs, so they are saved as such and never loaded.
-        self.accumulators = {names.OPTIMIZER_STATE["accum"] + weight: weight for weight in self._accumulated()}
+        self.accumulators = {state_name(weight, "accum"): weight for weight in self._accumulated()}
         for name in self.owners.keys() & program.network.initializers.keys():
             self._replace(name, program.network.initializers[name])
         self.received: Tensors = {}
@@ -40,7 +41,7 @@ class HostWeights:
         options = self.program.options
         if not options.enableGradientAccumulation or options.disableGradAccumulationTensorStreams:
             return []
-        return [weight for weight in self.engine.trained if _state_name(weight, "accl") not in self.owners]
+        return [weight for weight in self.engine.trained if state_name(weight, "accl") not in self.owners]
 
     def extra_names(self) -> list[str]:
         """The tensors that training adds to a saved model."""
@@ -145,9 +146,3 @@ class HostWeights:
         values = {name: values[name] for name in (*self.program.state, *self.extra_names())}
         owners = {name: weight for name, (weight, _) in self.owners.items()} | self.accumulators
         return model_files.with_values(model, {name: to_numpy(value) for name, value in values.items()}, owners)
-
-
-def _state_name(weight: str, kind: str) -> str:
-    if weight:
-        return names.OPTIMIZER_STATE[kind] + weight
-    return names.LOSS_SCALE_FACTOR if kind == "loss_scale_factor" else f"Optimizer___{kind}"

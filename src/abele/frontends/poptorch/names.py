@@ -9,35 +9,15 @@ from typing import Any
 
 import torch
 
-from abele.fates import nearest
 from abele.frontends.poptorch.errors import Error
-from abele.ir import Tensors, Watch
+from abele.ir import Tensors
+from abele.sdk.fates import nearest
+from abele.sdk.names import GRADIENT
 from abele.torch_compat.modules import is_view
-
-GRADIENT = "Gradient___"
-#: The prefix that the SDK gives each kind of value that belongs to a weight's update.
-PREFIXES = {
-    "weight": "UpdatedVar___",
-    "accum": "Accum___",
-    "accl": "Accl___",
-    "accl1": "Accl1___",
-    "accl2": "Accl2___",
-    "accl3": "Accl3___",
-    "step": "Step___",
-}
-LOSS_SCALE, LOSS_SCALE_FACTOR = "finalLossScale", "lossScaleUpdateFactor"
 
 
 def input_name(index: int) -> str:
     return f"input/{index}" if index else "input"
-
-
-def watch_for(name: str) -> Watch | None:
-    """What the engine must read around the weight update for this anchor, if it is not a tensor of the pass."""
-    if name in (LOSS_SCALE, LOSS_SCALE_FACTOR):
-        return Watch("loss_scale" if name == LOSS_SCALE else "loss_scale_factor")
-    kinds = (kind for kind, prefix in PREFIXES.items() if name.startswith(prefix))
-    return next((Watch(kind, name.removeprefix(PREFIXES[kind])) for kind in kinds), None)
 
 
 def unknown_anchor(name: str, known: list[str]) -> Error:

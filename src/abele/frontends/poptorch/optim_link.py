@@ -14,6 +14,7 @@ from abele.frontends.poptorch.weights import Weight
 from abele.ir import Tensors
 from abele.optim import Group, OptimizerSpec
 from abele.runtime import Engine
+from abele.sdk.names import state_name
 
 #: The key in `optimizer.state` of what no weight owns, which is the state of automatic loss scaling.
 _COMMON = "loss_scaling"
@@ -102,7 +103,7 @@ class Link:
         scales: Tensors = {}
         if common := held.pop("", None):
             state[_COMMON] = common
-            named |= {optim_state.sdk_name("", kind): value for kind, value in common.items()}
+            named |= {state_name("", kind): value for kind, value in common.items()}
         for name, kinds in held.items():
             if name not in self._values:
                 continue
@@ -112,7 +113,7 @@ class Link:
             if entry and (name in self._sent or "step" not in kinds or kinds["step"].any()):
                 state[layout.weight] |= {key: value.to(layout.weight.device) for key, value in entry.items()}
             if self._named:
-                named |= {optim_state.sdk_name(name, kind): value for kind, value in layout.to_sdk(kinds).items()}
+                named |= {state_name(name, kind): value for kind, value in layout.to_sdk(kinds).items()}
                 scales |= layout.sdk_scale(kinds)
         seen = fingerprint(state)
         if self._named:

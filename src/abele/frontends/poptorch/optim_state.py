@@ -2,16 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from abele.frontends.poptorch.names import LOSS_SCALE_FACTOR, PREFIXES, watch_for
 from abele.ir import Tensors
 from abele.optim import OptimizerSpec
 from abele.optim.plan import widened
 from abele.runtime import Engine
+from abele.sdk.names import SCALARS, state_name, watch_for
 
 LOSS_SCALING = "lossScaling_FLOAT"
 _MOMENTS = {"accl1": "exp_avg", "accl2": "exp_avg_sq", "step": "step"}
@@ -23,10 +24,6 @@ _TORCH_KEYS = {
     "rmsprop": {"accl1": "square_avg", "accl2": "grad_avg", "accl3": "momentum_buffer", "step": "step"},
 }
 _SDK_NAMES = {"lr": "learningRate", "weight_decay": "weightDecay", "max_weight_norm": "maxWeightNorm"}
-
-
-def sdk_name(weight: str, kind: str) -> str:
-    return PREFIXES[kind] + weight if weight else LOSS_SCALE_FACTOR if kind == "loss_scale_factor" else kind
 
 
 def by_weight(named: Mapping[str, Tensor]) -> dict[str, Tensors]:
@@ -42,7 +39,7 @@ def by_weight(named: Mapping[str, Tensor]) -> dict[str, Tensors]:
 def named_state(engine: Engine) -> Tensors:
     """What the next update reads, under the SDK's names."""
     state = engine.read_optimizer_state()
-    return {sdk_name(weight, kind): value for weight, kinds in state.items() for kind, value in kinds.items()}
+    return {state_name(weight, kind): value for weight, kinds in state.items() for kind, value in kinds.items()}
 
 
 def hyperparameters(spec: OptimizerSpec) -> Tensors:
@@ -51,8 +48,8 @@ def hyperparameters(spec: OptimizerSpec) -> Tensors:
     for group in spec.groups:
         values = {_SDK_NAMES.get(name, name): value for name, value in group.values.items()}
         if spec.rule == "sgd" and not group.has_momentum:
-            values["scaledLearningRate0"] = values["learningRate"] / spec.loss_scaling
-            values["weightDecayScaleFactor0"] = 1 - values["learningRate"] * values["weightDecay"]
+            given = SimpleNamespace(**spec.values_of(group), loss_scaling=spec.loss_scaling, post_mean_over=1)
+            values |= {name: SCALARS[name](given) for name in ("scaledLearningRate0", "weightDecayScaleFactor0")}
         named |= {f"{name}___specific___{weight}": value for weight in group.weights for name, value in values.items()}
     return dict(zip(named, torch.tensor(list(named.values()), dtype=torch.float32), strict=True))
 

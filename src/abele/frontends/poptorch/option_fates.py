@@ -2,8 +2,8 @@
 
 import dataclasses
 
-from abele.fates import Fate, Option, OptionTable, honoured, inert, refused
-from abele.popart_options import SESSION_OPTIONS
+from abele.sdk.fates import Fate, Option, OptionTable, honoured, inert, refused
+from abele.sdk.popart_options import SESSION_OPTIONS
 
 _LOCATION = "It chose between on-chip and streaming memory."
 _WIDE = "Sums are always kept in float32 or wider."

@@ -6,14 +6,14 @@ from typing import Any, Self
 import torch
 
 from abele.errors import AbeleError
-from abele.fates import Fate, Option
 from abele.frontends.poptorch.enums import HalfFloatCastingBehavior, MeanReductionStrategy, ReductionType
 from abele.frontends.poptorch.errors import from_engine
 from abele.frontends.poptorch.log import logger
 from abele.frontends.poptorch.option_fates import POPART_OPTIONS, SCALING
 from abele.frontends.poptorch.settings import Freezable, Settings, require, require_type
-from abele.popart_enums import Choice
-from abele.popart_options import LOSS_SCALING_RANGES, PATTERNS
+from abele.sdk.fates import Fate, Option
+from abele.sdk.popart_enums import Choice
+from abele.sdk.popart_options import LOSS_SCALING_RANGES, PATTERNS
 
 
 def require_count(name: str, value: int) -> None:

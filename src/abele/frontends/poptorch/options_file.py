@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from abele.fates import nearest
 from abele.frontends.poptorch import enums, strategies
 from abele.frontends.poptorch.errors import ConfigFileError, Error
 from abele.frontends.poptorch.option_fates import OPTIONS
 from abele.frontends.poptorch.option_groups import TensorLocationSettings
 from abele.frontends.poptorch.settings import Freezable, Settings
+from abele.sdk.fates import nearest
 
 _ENUMS = {name: kind for name, kind in vars(enums).items() if getattr(kind, "__module__", "") == enums.__name__}
 _CLASSES = (

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from abele.fates import nearest
 from abele.frontends.poptorch import enums, optim_spec, optim_state
 from abele.frontends.poptorch.arguments import Arguments
 from abele.frontends.poptorch.capture import sharing
@@ -18,7 +17,7 @@ from abele.frontends.poptorch.capture.forward import RESULT, Capture
 from abele.frontends.poptorch.capture.kept import Host
 from abele.frontends.poptorch.capture.settle import Settler
 from abele.frontends.poptorch.errors import Error
-from abele.frontends.poptorch.names import LOSS_SCALE, PREFIXES, input_name, unknown_anchor, watch_for
+from abele.frontends.poptorch.names import input_name, unknown_anchor
 from abele.frontends.poptorch.options import Options
 from abele.frontends.poptorch.settings import require
 from abele.frontends.poptorch.structure import with_tensors
@@ -28,6 +27,8 @@ from abele.ir.memory import copy_into
 from abele.ir.step import STATE
 from abele.optim import OptimizerSpec
 from abele.runtime import Engine, distributed
+from abele.sdk.fates import nearest
+from abele.sdk.names import FINAL_LOSS_SCALE, UPDATED, watch_for
 from abele.torch_compat.modules import copy_all
 
 ReplicaGroups = Mapping[str, tuple[enums.CommGroupType, int, enums.VariableRetrievalMode]]
@@ -144,8 +145,8 @@ class Program:
     def tensor_names(self) -> list[str]:
         names, spec = list(self.capture.names or [*self.inputs, *self.weights]), self.engine.optimizer
         if spec:
-            names += [PREFIXES["weight"] + name for name in self.engine.trained]
-            names += [*optim_state.named_state(self.engine), *optim_state.hyperparameters(spec), LOSS_SCALE]
+            names += [UPDATED + name for name in self.engine.trained]
+            names += [*optim_state.named_state(self.engine), *optim_state.hyperparameters(spec), FINAL_LOSS_SCALE]
         return names
 
     # Calls

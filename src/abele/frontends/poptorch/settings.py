@@ -3,7 +3,7 @@
 import copy
 from typing import Any, Self
 
-from abele.fates import nearest
+from abele.sdk.fates import nearest
 
 
 def require(condition: Any, message: str) -> None:

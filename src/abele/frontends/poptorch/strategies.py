@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
-from abele.fates import nearest
 from abele.frontends.poptorch import context
 from abele.frontends.poptorch.enums import AutoStage, Liveness
 from abele.frontends.poptorch.settings import require, require_type
+from abele.sdk.fates import nearest
 
 
 class Stage:

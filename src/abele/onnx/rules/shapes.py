@@ -13,7 +13,7 @@ from abele.onnx.checks import axes_of, axis_of, listed, scalar, spaced
 from abele.onnx.evaluate import Call
 from abele.onnx.files import checked_shape, torch_dtype
 from abele.onnx.registry import Verbatim, graphcore, lowers
-from abele.popart_enums import DataType
+from abele.sdk.popart_enums import DataType
 
 
 @lowers("Constant")

@@ -15,11 +15,11 @@ from abele.frontends.poptorch import context
 from abele.frontends.poptorch.arguments import Arguments
 from abele.frontends.poptorch.blocks import Placement
 from abele.frontends.poptorch.capture import leniency, sharing
-from abele.frontends.poptorch.capture.losses import Losses
 from abele.frontends.poptorch.capture.observer import Observer
 from abele.frontends.poptorch.capture.places import ATTRIBUTES, Place, Snapshot
 from abele.frontends.poptorch.capture.stand_ins import Arranged, for_weights, of_class
-from abele.frontends.poptorch.names import GRADIENT, TensorNames, input_name, module_scopes
+from abele.frontends.poptorch.losses import Losses
+from abele.frontends.poptorch.names import TensorNames, input_name, module_scopes
 from abele.frontends.poptorch.ops_annotations import check_overlap
 from abele.frontends.poptorch.options import Options
 from abele.frontends.poptorch.structure import hollow, matching, tensors_in
@@ -27,6 +27,7 @@ from abele.frontends.poptorch.weights import Weight, standing_in
 from abele.ir import REBOUND, Result, Tensors, TensorSpec
 from abele.ir.memory import Block
 from abele.runtime import device
+from abele.sdk.names import GRADIENT
 from abele.torch_compat.modules import unchecked_distributions
 from abele.trace import is_tracing
 from abele.trace.api import current_recorder

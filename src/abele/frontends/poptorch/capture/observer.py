@@ -9,8 +9,8 @@ from torch.overrides import TorchFunctionMode
 from abele.frontends.poptorch import context
 from abele.frontends.poptorch.blocks import Placement
 from abele.frontends.poptorch.capture import leniency
-from abele.frontends.poptorch.capture.losses import Losses
 from abele.frontends.poptorch.errors import Error
+from abele.frontends.poptorch.losses import Losses
 from abele.frontends.poptorch.names import TensorNames
 from abele.torch_compat.fake import is_fake
 from abele.torch_compat.optimizers import times_changed

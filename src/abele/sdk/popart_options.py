@@ -2,8 +2,8 @@
 
 import math
 
-from abele import popart_enums as enums
-from abele.fates import Option, OptionTable, honoured, inert, refused
+from abele.sdk import popart_enums as enums
+from abele.sdk.fates import Option, OptionTable, honoured, inert, refused
 
 _CHECKED = "Checked as on an IPU; the ops then run in order on one device."
 _WIDE = "Sums are always kept in float32 or wider."
