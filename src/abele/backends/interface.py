@@ -5,6 +5,11 @@ from typing import Protocol
 
 import torch
 
+#: What is timed in a run: asking for its inputs, having them, having its outputs, and having handed them over.
+MOMENTS = ("input", "input_complete", "output", "output_complete")
+#: A stream of float64 rows, one number a moment, to which native code on a CPU writes `time.perf_counter`.
+TIMES = "abele/times"
+
 
 class Bound(Protocol):
     def refresh(self) -> None:

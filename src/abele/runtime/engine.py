@@ -30,6 +30,7 @@ from abele.runtime.outputs import Deliver
 from abele.runtime.report import MESSAGES, UPDATES, Report, peak_bytes
 from abele.runtime.runners import Native, Python, Replay, Runner
 from abele.runtime.state import DeviceState
+from abele.runtime.timeline import Timeline
 
 T = TypeVar("T")
 
@@ -67,6 +68,7 @@ class Engine:
         #: The optimizer state of weights that are not being trained, kept on the host for when they are again.
         self._resting: dict[str, Tensors] = {}
         self._check(model.state)
+        self.timeline = Timeline(config, self.device)
         with self._own_tensors():
             self.step, first = (step, model.state) if step else self._trace(model.state, optimizer)
             self._lay_out(first, {})
@@ -144,7 +146,7 @@ class Engine:
             )
             watched = any(watch.kind == "accum" for watch in config.watch.values())
             state.install(plan, step.trained, batches > 1 or watched or bool(config.state_groups), apart=watched)
-        self._loop = Loop(step, state, self.inputs, config, self._seconds)
+        self._loop = Loop(step, state, self.inputs, config, self._seconds, self.timeline)
         self._runner: Runner | None = None
         self._passes: dict[str, Routine] = {}
         self._switch_at: float | None = None

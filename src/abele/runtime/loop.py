@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from abele.backends.interface import TIMES
 from abele.errors import AbeleError
 from abele.ir import CHANGED, OutputMode, StepConfig, Tensors, TensorSpec, Watch, has_effect
 from abele.ir.step import ACCUM, INPUT, OUTPUT, STATE
@@ -24,6 +25,7 @@ from abele.runtime.outputs import Deliver, Outputs, apply_mode, leading_shape, m
 from abele.runtime.report import MESSAGES, UPDATES
 from abele.runtime.runners import Native, Runner
 from abele.runtime.state import DeviceState
+from abele.runtime.timeline import Timeline
 
 #: Native code keeps every value of an output that is summed or thinned out, if that takes at most this many bytes.
 _MOST_SPARE_BYTES = 1 << 24
@@ -54,9 +56,10 @@ class Loop:
         inputs: dict[str, TensorSpec],
         config: StepConfig,
         seconds: defaultdict[str, float],
+        timeline: Timeline,
     ) -> None:
         """The time that updates and messages take is added to `seconds`."""
-        self.step, self.state, self.config, self.seconds = step, state, config, seconds
+        self.step, self.state, self.config, self.seconds, self.timeline = step, state, config, seconds, timeline
         self.count = config.iterations * config.accumulation
         #: For each input: its slot, its dtype, its shape for a call, and which of its columns each replica takes.
         self.inputs = {}
@@ -83,9 +86,16 @@ class Loop:
         self.watched = {name: self._reader(watch, optimizer) for name, watch in config.watch.items()}
 
     def run(self, runner: Runner, inputs: Tensors) -> Tensors:
+        self.timeline.begin()
         given = {slot: self._check(name, inputs, dtype, shape) for name, (slot, dtype, shape, _) in self.inputs.items()}
         if self.in_blocks and isinstance(runner, Native):
-            return self._run_blocks(runner, given)
+            results = self._run_blocks(runner, given)
+        else:
+            results = self._run_given(runner, given)
+        self.timeline.end()
+        return results
+
+    def _run_given(self, runner: Runner, given: Tensors) -> Tensors:
         columns = {slot: columns for slot, _, _, columns in self.inputs.values()}
         outputs = Outputs(self.config, unchanged=lambda name: given[INPUT + name][:, columns[INPUT + name]])
         self._run_singly(runner, lambda i, r: {slot: t[i, columns[slot][r]] for slot, t in given.items()}, outputs)
@@ -101,7 +111,9 @@ class Loop:
                     current[slot, columns[replica]] = self._check(name, given, dtype, shape[2:]).clone()
             return {slot: current[slot, columns[replica]] for slot, _, _, columns in self.inputs.values()}
 
+        self.timeline.begin()
         self._run_singly(runner, inputs, Outputs(self.config, deliver))
+        self.timeline.end()
 
     def _check(self, name: str, inputs: Tensors, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
         tensor = inputs.get(name)
@@ -125,16 +137,19 @@ class Loop:
     # Micro-batch by micro-batch
 
     def _run_singly(self, runner: Runner, inputs: Callable[[int, int], Tensors], outputs: Outputs) -> None:
-        config = self.config
+        config, readings, now = self.config, self.timeline.readings, time.perf_counter
 
-        def collect(index: int, replica: int, values: Tensors) -> None:
+        def collect(index: int, replica: int, asked: float, given: float, values: Tensors) -> None:
+            computed = now()
             if not self.step.routine:
                 outputs.check_names({slot for slot in values if not slot.startswith(OUTPUT + CHANGED)})
             for slot, value in values.items():
                 outputs.add(slot.removeprefix(OUTPUT), index, replica, value)
+            readings[replica, index] = asked, given, computed, now()
 
         def micro_batch(index: int, replica: int) -> None:
-            runner.micro_batch(replica, inputs(index, replica), partial(collect, index, replica))
+            asked, own = now(), inputs(index, replica)
+            runner.micro_batch(replica, own, partial(collect, index, replica, asked, now()))
 
         def watch(index: int, moment: str) -> None:
             for name, read in self.watched.items():
@@ -231,6 +246,7 @@ class Loop:
             own = {slot: given[slot].select(1, columns[replica]) for slot, _, _, columns in self.inputs.values()}
             for name, slot, _, _, rows, strides, column, _ in self._blocks:
                 own[slot] = results[name].as_strided(rows, strides, replica * column)
+            own[TIMES] = self.timeline.streams[replica]
             streams.append(own)
         if self.state.buckets or self.broadcast:
             self._run_iterations(runner, streams)

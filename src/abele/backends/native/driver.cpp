@@ -3,6 +3,7 @@
 #include <omp.h>
 #include <sched.h>
 #include <stdint.h>
+#include <time.h>
 
 #include <algorithm>
 #include <atomic>
@@ -60,10 +61,26 @@ static unsigned float_mode() { return 0; }
 static void set_float_mode(unsigned) {}
 #endif
 
+// The clock of Python's `time.perf_counter`.
+static double now() {
+  timespec time;
+#ifdef __APPLE__
+  clock_gettime(CLOCK_UPTIME_RAW, &time);
+#else
+  clock_gettime(CLOCK_MONOTONIC, &time);
+#endif
+  return (time.tv_sec * 1000000000ll + time.tv_nsec) / 1e9;
+}
+
+// When a run began, had its first pointers, was finished by the first thread, and was finished by all.
+struct Moments { double input, input_complete, output, output_complete; };
+
 // Runs `steps[0 .. count)` for each run in `[first, last)`. Returns the check that failed, or -1.
-// With `seconds`, adds to it the time of each step.
+// With `seconds`, adds to it the time of each step. With `moments`, fills in those of each run.
 extern "C" int64_t run_steps(const Step* steps, int64_t count, const Argument* arguments, char* const* bases,
-                             const int64_t* strides, int64_t first, int64_t last, int64_t threads, double* seconds) {
+                             const int64_t* strides, int64_t first, int64_t last, int64_t threads, double* seconds,
+                             Moments* moments) {
+  if (moments) moments[first].input = now();
   Barrier barrier;
   int64_t failed = -1;
   const int64_t row = count + 8;  // A cache line lies between the threads' counters.
@@ -75,16 +92,22 @@ extern "C" int64_t run_steps(const Step* steps, int64_t count, const Argument* a
   auto work = [&](int64_t thread, int64_t team) {
     uint32_t goal = 0;
     char** const buffers = &pointers[thread * pitch + 16];
+    const bool timing = moments && thread == 0;
     for (int64_t run = first; run < last; ++run) {
+      if (run > first) {
+        if (team > 1) barrier.wait(goal += team);
+        if (timing) moments[run].input = moments[run - 1].output_complete = now();
+      }
       for (int64_t s = 0; s < count; ++s) {
         const Step& step = steps[s];
-        if (team > 1 && (step.wait_first || (s == 0 && run > first))) barrier.wait(goal += team);
-        double start = seconds ? omp_get_wtime() : 0;
+        if (team > 1 && step.wait_first) barrier.wait(goal += team);
+        double start = seconds ? now() : 0;
         if (thread == 0 || step.parts || !step.kernel) {
           for (int64_t a = 0; a < step.arguments; ++a) {
             const Argument& argument = arguments[step.first_argument + a];
             buffers[a] = bases[argument.block] + run * strides[argument.block] + argument.offset;
           }
+          if (timing && s == 0) moments[run].input_complete = now();
           if (!step.kernel && *(int32_t*)buffers[0]) {
             if (thread == 0) failed = s;
             return;
@@ -105,8 +128,9 @@ extern "C" int64_t run_steps(const Step* steps, int64_t count, const Argument* a
           } else if (step.kernel) do_part(thread, step.parts ? team : 1);
         }
         if (seconds && team > 1) barrier.wait(goal += team);
-        if (seconds && thread == 0) seconds[s] += omp_get_wtime() - start;
+        if (seconds && thread == 0) seconds[s] += now() - start;
       }
+      if (timing) moments[run].output = now();
     }
   };
   if (threads == 1) work(0, 1);
@@ -120,5 +144,6 @@ extern "C" int64_t run_steps(const Step* steps, int64_t count, const Argument* a
       set_float_mode(own);
     }
   }
+  if (moments) moments[last - 1].output_complete = now();
   return failed;
 }

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import itertools
 import math
+import time
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from abele.backends.blame import blame
+from abele.backends.interface import MOMENTS, TIMES
 from abele.backends.native import cache, memory
 from abele.backends.native.emit import Emitted
 from abele.backends.native.kernel import Dense, Guard, HostCall, Kernel, Step
@@ -27,7 +29,7 @@ def driver(folder: Path | None) -> Any:
     source = resources.files(__package__).joinpath("driver.cpp").read_text("utf-8")
     function = cache.library(source, folder, ["-fopenmp"]).run_steps
     pointer, number = ctypes.c_void_p, ctypes.c_int64
-    function.argtypes = [pointer, number, pointer, pointer, pointer, number, number, number, pointer]
+    function.argtypes = [pointer, number, pointer, pointer, pointer, number, number, number, pointer, pointer]
     function.restype = number
     return function
 
@@ -125,7 +127,7 @@ class Bound:
     def _set_up(self) -> None:
         self._blocks[_SET_UP] = memory.allocate(self._executable.arenas[_SET_UP].size)
         self._bases[_SET_UP] = self._blocks[_SET_UP].data_ptr()
-        self._run_parts(self._executable.set_up, 1)
+        self._run_parts(self._executable.set_up, 1, None)
         self._blocks[_SET_UP], self._stale = None, False
 
     def run(self, streams: Mapping[str, torch.Tensor], count: int) -> None:
@@ -141,32 +143,44 @@ class Bound:
                 if not rows.is_contiguous() and not rows[0].is_contiguous():
                     raise AbeleError(f"Each row of {slot} must be contiguous.")
                 bases[block], strides[block] = rows.data_ptr(), rows.stride(0) * dtype.itemsize
-            self._run_parts(self._executable.main, count)
+            times = streams.get(TIMES)
+            if times is not None and (times.nbytes < 8 * len(MOMENTS) * count or not times.is_contiguous()):
+                raise AbeleError(f"{TIMES} must hold {count} contiguous rows.")
+            if count:
+                self._run_parts(self._executable.main, count, times)
         finally:
             for block, *_ in self._streams:
                 blocks[block] = None
 
-    def _run_parts(self, parts: Sequence[_Table | HostCall], count: int) -> None:
+    def _run_parts(self, parts: Sequence[_Table | HostCall], count: int, times: torch.Tensor | None) -> None:
         if len(parts) == 1 and isinstance(parts[0], _Table):
-            self._run_table(parts[0], 0, count)
+            self._run_table(parts[0], 0, count, None if times is None else times.data_ptr())
             return
+        readings, now = None if times is None else times.numpy(), time.perf_counter
         with torch.no_grad():
-            for run, part in itertools.product(range(count), parts):
-                if isinstance(part, _Table):
-                    self._run_table(part, run, run + 1)
-                    continue
-                try:
-                    self._call(part, run)
-                except Exception as error:
-                    blame(error, part.node.meta.get("line") if part.node else None)
-                    raise
+            for run in range(count):
+                asked, given = now(), now()
+                for part in parts:
+                    self._run_part(part, run)
+                if readings is not None:
+                    readings[run] = asked, given, now(), now()
 
-    def _run_table(self, table: _Table, first: int, last: int) -> None:
+    def _run_part(self, part: _Table | HostCall, run: int) -> None:
+        if isinstance(part, _Table):
+            self._run_table(part, run, run + 1, None)
+            return
+        try:
+            self._call(part, run)
+        except Exception as error:
+            blame(error, part.node.meta.get("line") if part.node else None)
+            raise
+
+    def _run_table(self, table: _Table, first: int, last: int, moments: int | None) -> None:
         steps, rows, arguments, parallel = table
         threads = torch.get_num_threads() if parallel else 1
         seconds = None if self.seconds is None else (ctypes.c_double * len(steps))()
         failed = self._executable.run_steps(
-            rows, len(steps), arguments, self._bases, self._strides, first, last, threads, seconds
+            rows, len(steps), arguments, self._bases, self._strides, first, last, threads, seconds, moments
         )
         if self.seconds is not None and seconds is not None:
             for step, taken in zip(steps, seconds, strict=True):

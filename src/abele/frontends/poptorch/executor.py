@@ -3,10 +3,8 @@
 import contextlib
 import copy
 import datetime
-import math
 import os
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -29,7 +27,6 @@ from abele.frontends.poptorch.timing import Timed
 from abele.frontends.poptorch.weights import Ownership, Transient
 from abele.ir import Model, StepConfig
 from abele.runtime import Engine
-from abele.runtime.outputs import leading_shape
 from abele.torch_compat.modules import is_profiling
 
 #: The SDK release whose API this is.
@@ -153,14 +150,12 @@ class PoplarExecutor(Timed):
                 self.copyWeightsToDevice()
             if self._training:
                 self._catch_up()
-            start = time.perf_counter()
             try:
                 with self._channel.tracepoint("modelExecution") if is_profiling() else _NO_TRACEPOINT:
                     return program.run(arguments, tensors)
             except AbeleError as error:
                 raise from_engine(error) from error
             finally:
-                self._last_call = (start, time.perf_counter())
                 if self._link:
                     self._link.note_change()
                     self._weights_version = self._ownership.version = self._ownership.version + 1
@@ -234,7 +229,7 @@ class PoplarExecutor(Timed):
         with self._step("destroy"):
             self._release_ipu()
             self._unlink()
-            self._executable, self._last_call = None, None
+            self._executable = None
             if self._ownership.trainer() is self:
                 self._ownership.trainer = lambda: None
 
@@ -383,13 +378,6 @@ class PoplarExecutor(Timed):
         with self._step("setRngState"):
             engine = self._compiled().engine
             engine.seed(state[0]) if len(state) == 1 else engine.write_random_state(torch.tensor(state))
-
-    def _call_size(self) -> tuple[int, int, int, int]:
-        program = self._compiled()
-        config = program.engine.config
-        batches = config.iterations * config.accumulation * config.replicas
-        rows = math.prod(leading_shape(config.output_mode, config))
-        return len(program.inputs), program.capture.result_count, batches, rows
 
     # Files
 

@@ -1,50 +1,67 @@
 """The executor's performance counters."""
 
-from abele.frontends.poptorch.errors import Error
+import statistics
+
+from abele.backends.interface import MOMENTS
+from abele.errors import AbeleError
+from abele.frontends.poptorch.errors import Error, from_engine
+from abele.frontends.poptorch.program import Program
 
 Latency = tuple[float, float, float]
 
 
 class Timed:
-    """A call is timed as a whole, and its micro-batches get equal shares. Transfers are not timed apart."""
+    """Every time is a reading of `time.perf_counter`'s clock. A latency is the least, the most and the mean, in
+    seconds, over the last call. As in the SDK, there are no counters and each latency is zero until a call has run."""
 
-    #: When the last call began and ended, and how many inputs, outputs, micro-batches and returned rows it had.
-    _last_call: tuple[float, float] | None = None
+    _executable: Program | None
 
-    def _call_size(self) -> tuple[int, int, int, int]:
-        raise NotImplementedError
+    def _times(self) -> dict[str, list[float]]:
+        if self._executable is None:
+            return {moment: [] for moment in MOMENTS}
+        engine = self._executable.engine
+        try:
+            with engine.lock:
+                return engine.timeline.of_last_call(engine.config.output_mode)
+        except AbeleError as error:
+            raise from_engine(error) from error
 
     def getPerfCounters(self) -> dict[str, list[list[float]]]:
-        """For each input and output of the last call, the times in seconds at which its micro-batches moved."""
-        if self._last_call is None:
-            return {event: [[]] for event in ("input", "input_complete", "output", "output_complete")}
-        start, end = self._last_call
-        inputs, outputs, batches, rows = self._call_size()
-        taken = [start + (end - start) * index / batches for index in range(batches)]
-        given = [start + (end - start) * (index + 1) / rows for index in range(rows)]
-        events = {"input": (taken, inputs), "output": (given, outputs)}
+        """For each input and output of the last call, when each of its micro-batches began and ended its move.
+
+        A micro-batch's inputs move together, and so do its outputs.
+        """
+        program, times = self._executable, self._times()
+        inputs, outputs = (len(program.inputs), program.capture.result_count) if program else (0, 0)
         return {
-            event + moment: [list(times) for _ in range(count)] or [[]]
-            for event, (times, count) in events.items()
-            for moment in ("", "_complete")
+            moment: [list(each) for _ in range(inputs if moment.startswith("input") else outputs) if each] or [[]]
+            for moment, each in times.items()
         }
 
-    def getLatency(self) -> Latency:
-        """The least, the most and the mean time in seconds from taking inputs to giving a result, in the last call."""
-        if self._last_call is None:
+    def _latency(self, first: str, last: str) -> Latency:
+        times = self._times()
+        starts, ends = times[first], times[last]
+        if not ends:
             return (0.0, 0.0, 0.0)
-        start, end = self._last_call
-        mean = (end - start) / self._call_size()[3]
-        return (mean, mean, mean)
+        # An output that stands for several micro-batches is timed from the first of them.
+        spans = [end - start for start, end in zip(starts[:: len(starts) // len(ends)], ends, strict=False)]
+        return (min(spans), max(spans), statistics.mean(spans))
+
+    def getLatency(self) -> Latency:
+        """From asking for inputs until the outputs have been handed over."""
+        return self._latency("input", "output_complete")
 
     def getComputeLatency(self) -> Latency:
-        return self.getLatency()
+        """From having the inputs to having the outputs."""
+        return self._latency("input_complete", "output")
 
     def getHostIpuLatency(self) -> Latency:
-        return (0.0, 0.0, 0.0)
+        """From asking for inputs to having them. It is short, since they are read where they lie."""
+        return self._latency("input", "input_complete")
 
     def getIpuHostLatency(self) -> Latency:
-        return (0.0, 0.0, 0.0)
+        """From having the outputs until they have been handed over."""
+        return self._latency("output", "output_complete")
 
     def cycleCount(self) -> int:
         raise Error("There are no IPU cycles to count. Use getLatency(), or abele.report(model), for times.")
