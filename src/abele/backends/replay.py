@@ -42,7 +42,8 @@ def _widen(value: Any) -> Any:
 def kernel_for(node: fx.Node) -> Callable[..., Any]:
     """What to call for `node`. Half precision is widened where the CPU has a slow kernel for it, or none."""
     op: Any = node.target
-    if bodies := {position: as_function(arg) for position, arg in enumerate(node.args) if isinstance(arg, Routine)}:
+    arguments: Any = node.args
+    if bodies := {position: as_function(arg) for position, arg in enumerate(arguments) if isinstance(arg, Routine)}:
         return lambda *args, **kwargs: op.run(*itertools.starmap(bodies.get, enumerate(args)), **kwargs)
     specs = [spec_of(source) for source in node.all_input_nodes]
     if not isinstance(op, OpOverload) or not any(isinstance(s, TensorSpec) and s.dtype in _HALVES for s in specs):
