@@ -3,6 +3,7 @@
 import copy
 import math
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from tracing import assert_as_eager, record, with_gradients
 import abele
 import poptorch
 from abele.backends import native
+from abele.backends.native.lowering import shapes
 
 
 class Deep(torch.nn.Module):
@@ -108,6 +110,14 @@ def test_a_deep_expression_needs_little_of_pythons_stack():
 
 def test_joining_hundreds_of_tensors():
     assert_as_eager(lambda *parts: torch.stack(parts, 1).sum(1), *torch.randn(300, 3))
+
+
+@pytest.mark.parametrize("rows", [range(40), [5, 0, 9, 3, 7], [1, 4, 2, 4, 30]], ids=["all", "some", "one twice"])
+def test_gradients_of_many_rows_are_put_together_once(rows):
+    function = with_gradients(lambda x: torch.stack([x[row] * 2 for row in rows]))
+    with mock.patch.object(shapes, "from_boxes", wraps=shapes.from_boxes) as assemble:
+        assert_as_eager(function, torch.randn(40, 3))
+    assert sum(len(call.args[2]) for call in assemble.call_args_list) <= 3 * len(rows)
 
 
 def test_a_high_rank():

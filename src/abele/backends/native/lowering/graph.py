@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from abele.backends.native.lowering.registry import RULES, Decline, aten, require
+from abele.backends.native.lowering.shapes import BoxSum
 from abele.backends.native.scalar import COMPUTED_AS, Buffer
 from abele.backends.native.tensor import Call, CallResult, Stored, Tensor, cast, full, next_serial
 from abele.errors import Untraceable
@@ -70,7 +71,7 @@ def lower(routine: Routine, streamed: Collection[str], frozen: Collection[str]) 
                 tensor = pending.pop()
                 if tensor.serial > start and tensor.node is None:
                     tensor.node = node
-                    pending += tensor.sources
+                    pending += () if isinstance(tensor, BoxSum) else tensor.sources
     return Lowered(slots, {slot: values[node] for slot, node in routine.write_nodes.items()}, effects)
 
 

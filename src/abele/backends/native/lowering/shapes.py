@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -157,16 +158,58 @@ def _select_backward(out: TensorSpec, grad: Tensor, shape: Any, axis: int, index
     return from_boxes(out.shape, out.dtype, [(box, reshape(grad, map(len, box)))])
 
 
+class BoxSum(Assembly):
+    """The boxes of two tensors together. In a long chain of sums, only the one that is used is put together."""
+
+    def __init__(self, first: Assembly, second: Assembly) -> None:
+        Tensor.__init__(self, first.shape, first.dtype)
+        del self.sources
+        self.terms, self.order, self.frozen = (first, second), None, first.frozen and second.frozen
+        self.hull = _around([_hull(first), _hull(second)])
+
+    @cached_property
+    def _whole(self) -> Any:
+        return from_boxes(self.shape, self.dtype, _boxes(self))
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("sources", "pieces", "disjoint"):
+            return getattr(self._whole, name)
+        raise AttributeError(name)
+
+
+def _boxes(tensor: Assembly) -> list[tuple[Sequence[range], Tensor]]:
+    boxes, pending = [], [tensor]
+    while pending:
+        if isinstance(term := pending.pop(), BoxSum):
+            pending += term.terms[::-1]
+        else:
+            boxes += term.boxes
+    return boxes
+
+
+def _around(boxes: Sequence[Sequence[range]]) -> list[range]:
+    return [range(min(s[0] for s in spans), max(s[-1] for s in spans) + 1) for spans in zip(*boxes, strict=True)]
+
+
+def _hull(tensor: Assembly) -> list[range]:
+    return tensor.hull if isinstance(tensor, BoxSum) else _around([ranges for ranges, _ in tensor.boxes])
+
+
+def _meet(one: Sequence[range], other: Sequence[range]) -> bool:
+    return all(a[0] <= b[-1] and b[0] <= a[-1] for a, b in zip(one, other, strict=True))
+
+
 def add_boxes(first: Any, second: Any) -> Tensor | None:
     """The sum of two tensors that are zero but for boxes which do not meet, as the gradients of slices are."""
-    if not all(isinstance(x, Assembly) and x.boxes for x in (first, second)):
+    if not all(isinstance(x, BoxSum) or isinstance(x, Assembly) and x.boxes for x in (first, second)):
         return None
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return None
-    for (one, _), (other, _) in itertools.product(first.boxes, second.boxes):
-        if all(a[0] <= b[-1] and b[0] <= a[-1] for a, b in zip(one, other, strict=True)):
+    if _meet(_hull(first), _hull(second)):
+        pairs = itertools.product(_boxes(first), _boxes(second))
+        if any(_meet(one, other) for (one, _), (other, _) in pairs):
             return None
-    return from_boxes(first.shape, first.dtype, first.boxes + second.boxes)
+    return BoxSum(first, second)
 
 
 @lowers(aten.flip.default)
