@@ -7,11 +7,9 @@ import importlib
 import sys
 from typing import Any
 
-from abele.sdk import popart_enums
-
 __version__ = "0.1.0"
 # Options that were pickled with file format 1 look for these enumerations here.
-sys.modules["abele.popart_enums"] = popart_enums
+sys.modules["abele.popart_enums"] = importlib.import_module("abele.sdk.popart_enums")
 
 #: Each is imported when it is first used, so that `import abele` does not load torch.
 _HOMES = {
