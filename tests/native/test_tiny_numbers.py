@@ -54,7 +54,7 @@ class Faint(torch.nn.Linear):
 
 
 @pytest.mark.parametrize("eps", [1e-38, torch.finfo().tiny])
-def test_adam_with_a_tiny_epsilon(eps):
+def test_adam_with_a_tiny_epsilon(eps, backend):
     model, x = Faint(3, 2), torch.tensor([[1.0, 0.0, -2.0]])
     eager = copy.deepcopy(model)
     options = poptorch.Options().deviceIterations(300)
@@ -75,7 +75,7 @@ def test_adam_with_a_tiny_epsilon(eps):
         ("rmsprop", {"alpha": 0.95, "momentum": 0.9}, 1),
     ],
 )
-def test_idle_state_goes_to_zero_without_becoming_denormal(rule, values, accumulation):
+def test_idle_state_goes_to_zero_without_becoming_denormal(rule, values, accumulation, backend):
     def forward(state, inputs):
         return Result({}, (state["w"] * inputs["g"]).sum())
 

@@ -5,12 +5,9 @@ from torch import Tensor
 
 from abele.ir import Tensors
 from abele.ir.step import STATE
-from abele.optim.plan import Cohort, Plan, real, state_slot, widened
+from abele.optim.plan import Cohort, Plan, state_slot, widened
 from abele.torch_compat.optimizers import add_all, fused_adam, scale_all, sums
 
-# State that gets no gradient decays into the denormal numbers, on which a CPU is many times slower, and stays there.
-# So every few updates, what is about to get there becomes zero.
-_FLUSH_PERIOD, _FLUSH_BELOW = 32, 1e-35
 #: Seconds that native code saves on each element of a weight: over a fused kernel, over the formulas run op by op,
 #: and on stochastic rounding besides.
 _OVER_FUSED, _OVER_FORMULAS, _ON_ROUNDING = 1e-9, 8e-9, 2.5e-8
@@ -49,12 +46,6 @@ class InPlaceUpdate:
         else:
             for slot, value in plan.update(self.slots, gradients):
                 self.slots[slot].copy_(value)
-        for cohort in plan.cohorts:
-            step = self.slots[cohort.step]
-            if step.is_cpu and step.item() % _FLUSH_PERIOD == 0:
-                for tensors in self.tensors[cohort.step][1:]:
-                    for tensor in map(real, tensors):
-                        torch.ops.aten.hardshrink.out(tensor, _FLUSH_BELOW, out=tensor)
 
     def _run_kernels(self, plan: Plan, gradients: Tensors) -> None:
         spec = plan.spec
