@@ -3,8 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from tracing import execute, record
 
 import poptorch
+from abele.runtime import portable
 
 X, GOOD, BAD = torch.eye(3), torch.tensor([1, 2, 1]), torch.tensor([7, 0, -9])
 FAULTS = {
@@ -61,3 +63,44 @@ def test_a_host_function_keeps_its_own_error(backend):
         poptorch.inferenceModel(OnHost())(BAD)
     assert caught.value.args == ("negative",)
     assert caught.value.__notes__[0].endswith(line_of(OnHost.forward, 1))
+
+
+@pytest.mark.parametrize("trips", [2, 500], ids=["written out", "kept as a loop"])
+def test_inside_a_loop(trips, backend):
+    def run(x, i):
+        def body(y):
+            y = y * 1.0
+            return [y[i]]
+
+        return poptorch.for_loop(trips, body, [x])
+
+    assert message_of(poptorch.inferenceModel(run), IndexError).endswith(line_of(run, 3))
+
+
+def test_inside_a_branch(backend):
+    def run(x, i):
+        def look_up(y):
+            return y[i]
+
+        return poptorch.cond(x.sum() > 0, look_up, [x], torch.neg, [x])
+
+    assert message_of(poptorch.inferenceModel(run), IndexError).endswith(line_of(run, 2))
+
+
+class LookUp(torch.nn.Module):
+    def forward(self, x, i):
+        return x[i]
+
+
+def test_a_step_that_was_loaded_from_a_file(tmp_path, backend):
+    path = tmp_path / "step.poptorch"
+    poptorch.inferenceModel(LookUp()).compileAndExport(path, X, GOOD)
+    assert message_of(poptorch.load(path), IndexError).endswith(line_of(LookUp.forward, 1))
+
+
+def test_a_graph_keeps_its_lines_as_json():
+    function, kind = FAULTS["embedding"]
+    routine = portable.decode(portable.encode(record(function, X, GOOD), str), {}, X.device)
+    with pytest.raises(kind) as caught:
+        execute(routine, X, BAD)
+    assert str(caught.value).endswith(line_of(function))

@@ -81,6 +81,7 @@ def encode(routine: Routine, store: Callable[[Tensor], str]) -> dict[str, Any]:
             for node in routine.graph.nodes
             if node.op == "call_function"
         ],
+        "lines": [node.meta.get("line", "") for node in routine.graph.nodes if node.op == "call_function"],
         "writes": [[slot, numbers[node]] for slot, node in routine.write_nodes.items()],
     }
 
@@ -118,6 +119,8 @@ def decode(data: dict[str, Any], tensors: Tensors, device: torch.device) -> Rout
         op, keywords = value(target), {key: value(arg) for key, arg in kwargs.items()}
         name = op.__name__.split(".")[0].strip("_")
         nodes.append(graph.create_node("call_function", op, tuple(value(args)), keywords, name=name))
+    for node, line in zip(nodes[len(reads) :], data.get("lines", ()), strict=False):
+        node.meta["line"] = str(line)
     graph.output(tuple(nodes[number] for _, number in data["writes"]))
     name = data["name"] if data["name"].isidentifier() else "routine"
     routine = Routine(name, graph, tuple(reads), tuple(slot for slot, _ in data["writes"]))

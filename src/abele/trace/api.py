@@ -142,10 +142,17 @@ def subtrace(
 
 
 def inline(routine: Routine, slots: Mapping[str, torch.Tensor]) -> Tensors:
-    """Run `routine` op by op. Within a trace, that records it again."""
+    """Run `routine` op by op. Within a trace, that records it again, with the lines that it came from."""
+    recorder = current_recorder()
+    recorded: Any = recorder.frame.graph.nodes if recorder else []
     values: dict[fx.Node, Any] = {node: slots[slot] for slot, node in routine.read_nodes.items()}
     for node in routine.graph.nodes:
         if node.op == "call_function":
             args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            last = next(iter(reversed(recorded)), None)
             values[node] = args[0] if node.target is constant else node.target(*args, **kwargs)
+            for new in reversed(recorded):
+                if new is last or not node.meta.get("line"):
+                    break
+                new.meta["line"] = node.meta["line"]
     return {slot: values[node] for slot, node in routine.write_nodes.items()}
