@@ -36,6 +36,11 @@ def test_products_and_their_gradients_keep_denormal_numbers():
     assert_as_eager(with_gradients(lambda a, b: ((a - 90).exp() @ b).log()), a, b, rtol=1e-3, atol=1e-5)
 
 
+def test_a_deviation_whose_square_is_out_of_range():
+    x = torch.rand(4, 19)
+    assert_as_eager(lambda x: [(x * 1e-25).std(1), (x * 1e25).std(0), x.half().std()], x, rtol=1e-5, atol=0)
+
+
 def test_torchs_switch_for_flushing_holds_on_every_thread(threads):
     x = torch.full((400_000,), 1e-30)
     if not torch.set_flush_denormal(True):

@@ -120,8 +120,9 @@ def _var(out: TensorSpec, *args: Any, **kwargs: Any) -> Tensor:
 
 
 @lowers(aten.std.correction)
-def _std(out: TensorSpec, *args: Any, **kwargs: Any) -> Tensor:
-    return pointwise(lambda v: v.unary("sqrt"), _var(out, *args, **kwargs))
+def _std(out: TensorSpec, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """In float64, as in torch: the squares may lie outside the range that the result lies in."""
+    return pointwise(lambda v: v.unary("sqrt"), _var(out, cast(x, torch.float64), *args, **kwargs))
 
 
 @lowers(aten.linalg_vector_norm.default)
