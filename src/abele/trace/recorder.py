@@ -88,7 +88,7 @@ class Recorder(DispatchMode):
         #: The other real tensors that were used, and every stand-in.
         self.constants: list[tuple[torch.Tensor, Storage]] = []
         self.made: list[weakref.ref[Any]] = []
-        self._lines: dict[int, str] = {}
+        self._lines: dict[int | None, str] = {}
         self._silent = False
         self.open_frame()
 
@@ -99,7 +99,7 @@ class Recorder(DispatchMode):
 
     def _line(self) -> str:
         """The user's line. For an op of the backward pass, that is the line of the op that it differentiates."""
-        line = self._lines.get(running_node_number() or -1) or user_line()
+        line = self._lines.get(running_node_number()) or user_line()
         self._lines.setdefault(next_node_number() - 1, line)
         return line
 
