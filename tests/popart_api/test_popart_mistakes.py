@@ -43,6 +43,23 @@ MISTAKES = [
         "Unsupported data type for initialized data (object)",
     ),
     (lambda: popart.AnchorReturnType(popart.AnchorReturnTypeId.All), TypeError, "takes a name"),
+    (lambda: popart.ConstSGD(-1), ANY, "Negative learning rate (-1) in SGD, bailing as this might be a user error"),
+    (lambda: popart.ConstSGD(0), ANY, "Constant, zero learning rate in SGD, bailing"),
+    (
+        lambda: popart.SGD({"nesterov": (True, True), "defaultDampening": (0.5, True)}),
+        ANY,
+        "When enable nesterov momentum, dampening (0.5) in SGD",
+    ),
+    (
+        lambda: popart.Adaptive({}, mode=popart.AdaptiveMode.AdaGrad, rmsprop_tf_variant=True),
+        ANY,
+        "The rmspropTFVariant parameter is only valid",
+    ),
+    (
+        lambda: Classifier().training(popart.SGD({}, [popart.ClipNormSettings.clipWeights(["x"], 1)])),
+        ANY,
+        "Could not find a varupdate op for tensor x",
+    ),
     (lambda: relu(x(["n"])), ANY, "Input tensor 'x' must be specified in InputShapeInfo"),
     (lambda: relu(x([-1])), ANY, "Input tensor 'x' must be specified in InputShapeInfo"),
     (lambda: relu(x(None)), ANY, "Could not find tensor x in InputShapeInfo"),

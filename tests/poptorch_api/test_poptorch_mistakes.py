@@ -86,6 +86,14 @@ IN_SETTINGS = [
     (lambda o: o.Precision.setPartialsType(torch.int), ValueError, "parameter to setPartialsType should be either"),
     (lambda o: poptorch.MultiConv().partialsTypes("half"), ValueError, "Expecting torch.float or torch.half"),
     (lambda o: poptorch.BeginBlock(1), Error, "module is not an instance of torch.nn.Module or function."),
+    (lambda o: poptorch.optim.Adam([X], accum_type=torch.int), AssertionError, "Accumulation types must be either"),
+    (
+        lambda o: poptorch.DataLoader(
+            o, X, 2, mode=poptorch.DataLoaderMode.AsyncRebatched, async_options={"rebatched_size": 2}
+        ),
+        AssertionError,
+        "manually specify the rebatched_size in async_options",
+    ),
     (lambda o: Stage(1), AssertionError, "Block IDs are supposed to be strings"),
     (lambda o: Phase(Stage("a"), "b"), AssertionError, "All arguments must either be block IDs (strings) or Stages"),
     (lambda o: Phase("a").ipus(0, 1), AssertionError, "Phase contains 1 stages but you provided 2 ipus"),

@@ -13,6 +13,7 @@ from abele.sdk.popart_enums import AdamMode, AdaptiveMode, DataType, SGDAccumula
 
 #: Hyperparameters by name, each as (value, whether it stays constant).
 Values = Mapping[str, tuple[float, bool]]
+_SUSPECT = "bailing as this might be a user error"
 
 
 class OptimizerValue:
@@ -140,9 +141,13 @@ class Optimizer:
             if row.positive and not value > 0:
                 raise popart_exception(f"Non-positive {row.singular} ({value:g}) in {self._kind} is not supported")
             if not value >= 0:
-                raise popart_exception(f"Negative {row.singular} ({value:g}) in {self._kind}: it must be 0 or more.")
+                raise popart_exception(
+                    f"Negative {row.singular} ({value:g}) in {self._kind}, {_SUSPECT}. Use 0 or more."
+                )
         if values["learningRate"].isConst() and values["learningRate"].val() == 0:
-            raise popart_exception(f"Constant, zero learning rate in {self._kind}: nothing would ever be learnt.")
+            raise popart_exception(
+                f"Constant, zero learning rate in {self._kind}, {_SUSPECT}. Nothing would be learnt."
+            )
 
     def insertSpecific(self, id: str, values: Values) -> None:
         """Give one weight hyperparameters of its own."""
@@ -174,7 +179,9 @@ class Optimizer:
         specific = self._maps["learningRate"]._specifics
         members = [tuple(w for w in weights if w not in specific), *((w,) for w in weights if w in specific)]
         for name in (name for clip in self._clips for name in clip.weightIds if name not in weights):
-            raise popart_exception(f"Cannot clip the gradient of '{name}': it is not a weight that gets one.")
+            raise popart_exception(
+                f"Could not find a varupdate op for tensor {name}. Cannot clip it: it is not a trained weight."
+            )
         if len(self._clips) > 1 and any(clip._all for clip in self._clips):
             raise popart_exception(
                 "Multiple clip groups specified, but one has the mode 'ClipAllWeights'. Give that one alone."
@@ -247,7 +254,9 @@ class SGD(Optimizer):
     def _check(self, values: Mapping[str, OptimizerValue]) -> None:
         super()._check(values)
         if values["nesterov"].val() and values["dampening"].val():
-            raise popart_exception(f"With nesterov momentum, dampening ({values['dampening'].val():g}) must be zero.")
+            raise popart_exception(
+                f"When enable nesterov momentum, dampening ({values['dampening'].val():g}) in SGD must be zero."
+            )
 
     def _rule(self) -> dict[str, Any]:
         return {"rule": "sgd", "combined": self._combined}
@@ -356,7 +365,9 @@ class Adaptive(Optimizer):
     ) -> None:
         self._mode, self._decay, self._tf_variant = AdaptiveMode(mode), _decay(weight_decay_mode), rmsprop_tf_variant
         if rmsprop_tf_variant and not self._mode.name.endswith("RMSProp"):
-            raise popart_exception(f"The rmsprop_tf_variant parameter is valid only with RMSProp, not {self._mode}.")
+            raise popart_exception(
+                f"The rmspropTFVariant parameter is only valid with the RMSProp modes, not with {self._mode}."
+            )
         types = {"accum": accum_type, "accl1": accl1_type, "accl2": accl2_type, "accl3": accl3_type}
         super().__init__(values, (), types)
 

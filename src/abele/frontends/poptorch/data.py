@@ -85,7 +85,9 @@ class DataLoader(torch.utils.data.DataLoader):
         if batch_sampler is not None:
             kwargs |= {"batch_sampler": batch_sampler}
         elif pooled and size is not None:
-            assert "rebatched_size" not in async_options, "rebatched_size is set by the mode, not by async_options."
+            assert "rebatched_size" not in async_options, (
+                "The mode sets it, so you cannot manually specify the rebatched_size in async_options."
+            )
             assert (rebatched_worker_size or 0) <= size, (
                 f"The rebatched_worker_size ({rebatched_worker_size}) must be <= to the combined batch size ({size})"
             )

@@ -75,7 +75,10 @@ class Optimizer:
         for name, default in self._extras.items():
             value = given.get(name, default)
             if isinstance(default, torch.dtype):
-                require(value in (torch.float16, torch.float32), f"{name} must be torch.float32 or torch.float16.")
+                require(
+                    value in (torch.float16, torch.float32),
+                    f"Accumulation types must be either torch.float32 or torch.float16, but {name} is {value}.",
+                )
             setattr(self, name, value)
         self.variable_attrs = VariableAttributes(list(given), [*vars(self)["defaults"], "loss_scaling"])
 

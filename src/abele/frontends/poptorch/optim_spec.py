@@ -97,7 +97,10 @@ def settle_mean_strategy(spec: OptimizerSpec, options: Options, is_compiled: boo
     """As in the SDK, float16 accumulators switch the options to a running mean."""
     if spec.dtypes.get("accum") == "float16" and not has_running_mean(options):
         if is_compiled:
-            raise ValueError("accum_type cannot become float16 now: the model is already compiled. Destroy it first.")
+            raise ValueError(
+                "Invalid optimizer: accum_type cannot become float16 now, as the model is already compiled with "
+                "another meanAccumulationAndReplicationReductionStrategy. Destroy it first."
+            )
         options.Training._values["meanAccumulationAndReplicationReductionStrategy"] = (
             enums.MeanReductionStrategy.Running
         )
@@ -141,13 +144,13 @@ def _number(value: Any, name: str) -> float:
 def _dtype_name(optimizer: torch.optim.Optimizer, attribute: str) -> str:
     dtype = getattr(optimizer, attribute, torch.float32)
     if dtype not in (torch.float16, torch.float32):
-        raise ValueError(f"{attribute} must be torch.float16 or torch.float32, not {dtype}.")
+        raise ValueError(f"{attribute} must be set to either torch.float16 or torch.float32, not {dtype}.")
     return str(dtype).removeprefix("torch.")
 
 
 def _shared(optimizer: torch.optim.Optimizer, flag: str) -> bool:
     values = {bool(group.get(flag)) for group in optimizer.param_groups}
-    require(len(values) == 1, f"All parameter groups must have the same value for '{flag}'.")
+    require(len(values) == 1, f"All parameter groups must have the same value for the '{flag}' attribute.")
     return values.pop()
 
 
