@@ -11,7 +11,7 @@ from abele.frontends.poptorch.blocks import (
 )
 from abele.frontends.poptorch.blocks import print as print
 from abele.frontends.poptorch.capture.forward import registerPostCompileHook, registerPreCompileHook
-from abele.frontends.poptorch.context import isRunningOnIpu
+from abele.frontends.poptorch.context import isRunningOnIpu, registerGeometricCustomArgParsers
 from abele.frontends.poptorch.data import AsynchronousDataAccessor, DataLoader
 from abele.frontends.poptorch.enums import (
     AutoStage,
@@ -46,7 +46,6 @@ from abele.frontends.poptorch.legacy import (
     ipuHardwareIsAvailable,
     ipuHardwareVersion,
     poptorchAtExit,
-    registerGeometricCustomArgParsers,
 )
 from abele.frontends.poptorch.legacy import announce_version as _announce_version
 from abele.frontends.poptorch.log import logger, setLogLevel

@@ -164,7 +164,7 @@ def test_what_is_listed_as_refused_really_refuses(package, name):
     }
     function = next(getattr(owner, name) for owner in owners[package] if hasattr(owner, name))
     with pytest.raises((poptorch.Error, popart.popart_exception, popart.popart_runtime_error)):
-        function(*[None] * (name != "registerGeometricCustomArgParsers"))
+        function(None)
 
 
 def test_the_case_of_a_suffix_does_not_matter(check):

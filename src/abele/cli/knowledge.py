@@ -12,7 +12,6 @@ ABSENT_MODULES = {
     **dict.fromkeys(("tensorflow.python.ipu", "ipu_tensorflow_addons", "keras.ipu"), _REWRITE),
     **dict.fromkeys(("pva", "gcprofile"), _REPORT),
     "gcipuinfo": "It monitors IPUs. Remove it.",
-    "poptorch_geometric": "Abele does not provide it. Pad the graphs to fixed sizes and use poptorch.DataLoader.",
     "poptorch_experimental_addons": "It is built on Poplar. Port the ops that you use: see docs/custom-ops.md.",
 }
 
@@ -22,7 +21,6 @@ REFUSED_CALLS = {
         "cycleCount": "There are no IPU cycles. Use getLatency() or abele.report(model).",
         "getIpuTensorId": "Use getTensorNames() on the compiled model.",
         "importPoptorchMetadataFromFile": "Open saved models with poptorch.load or loadExecutable.",
-        "registerGeometricCustomArgParsers": "Use registerCustomArgParser for your own graph types.",
     },
     "popart": {
         **dict.fromkeys(("getCycleCount", "getReport", "getSummaryReport", "getSerializedGraph", "getIr"), _REPORT),

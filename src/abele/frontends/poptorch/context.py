@@ -1,8 +1,10 @@
 """What the code inside a wrapped model's `forward` can know about the pass that is running it."""
 
 import contextlib
+import importlib
+import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -33,6 +35,16 @@ class Pass:
 
 
 _current: ContextVar[Pass | None] = ContextVar("poptorch_pass", default=None)
+#: Each gives a context that is open during every pass. A front end adapts its library with one.
+surroundings: list[Callable[[], contextlib.AbstractContextManager[Any]]] = []
+
+
+def registerGeometricCustomArgParsers() -> None:
+    """Load `poptorch_geometric` if the program has imported PyTorch Geometric. Wrapping a model does this."""
+    if "torch_geometric" in sys.modules:
+        # A release of PyTorch Geometric that lacks what is adapted still runs as plain PyTorch.
+        with contextlib.suppress(ImportError, AttributeError):
+            importlib.import_module("poptorch_geometric")
 
 
 def current() -> Pass | None:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from abele.errors import AbeleError
-from abele.frontends.poptorch import enums, ipu_ids, optim, optim_spec, saving
+from abele.frontends.poptorch import context, enums, ipu_ids, optim, optim_spec, saving
 from abele.frontends.poptorch.arguments import Arguments, Signature
 from abele.frontends.poptorch.blocks import module_repr
 from abele.frontends.poptorch.errors import Error, from_engine
@@ -50,6 +50,7 @@ class PoplarExecutor(Timed):
         """`model` is what runs. `user_model` is the user's own module, if `model` is a shallow copy of it."""
         if options is not None and not isinstance(options, Options):
             raise Error(f"Invalid type: 'options' is of type {type(options)} (Expected poptorch.Options)")
+        context.registerGeometricCustomArgParsers()
         given, options = options, Options() if options is None else options.clone()
         if options.defaultOutputMode():
             options.outputMode(enums.OutputMode.Final if training else enums.OutputMode.All)

@@ -61,10 +61,6 @@ def poptorchAtExit() -> None:
     """Nothing has to be released at exit."""
 
 
-def registerGeometricCustomArgParsers() -> None:
-    raise Error("PopTorch Geometric is not supported. Use registerCustomArgParser for your own graph types.")
-
-
 def getIpuTensorId(x: torch.Tensor) -> int:
     raise Error("Tensors have no IPU IDs here. Use getTensorNames() on the compiled model to identify them.")
 

@@ -32,6 +32,10 @@ class ICustomArgParser(abc.ABC):
     def reconstruct(self, original_structure: Any, tensor_iterator: Iterator[torch.Tensor]) -> Any:
         """A new object like `original_structure`, whose tensors are drawn from the iterator in that order."""
 
+    def _fixed(self, struct: Any) -> Any:
+        """What each call must have in common with the first, with the tensors in the order that they are yielded."""
+        return list(self.yieldTensors(struct))
+
 
 _parsers: dict[type, ICustomArgParser] = {}
 
@@ -204,8 +208,8 @@ def match(name: str, first: Any, now: Any, found: list[torch.Tensor], seen: dict
     elif seen and id(first) in seen:
         if seen[id(first)] is not now:
             raise Mismatch.of("Object", name, "one that occurs earlier in the argument", "another")
-    elif parser_for(first):
-        match(name, tensors_in(first), tensors_in(now), found)
+    elif parser := parser_for(first):
+        match(name, parser._fixed(first), parser._fixed(now), found)
     elif isinstance(first, _SEQUENCES):
         if len(first) != len(now):
             raise Mismatch.of("Length", name, f"{len(first)} elements", len(now))

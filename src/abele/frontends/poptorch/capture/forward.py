@@ -255,7 +255,9 @@ class Capture:
     @contextlib.contextmanager
     def _on_device(self, this: context.Pass, stand_ins: Tensors) -> Iterator[None]:
         swapped = standing_in(self.module, self.weights, stand_ins, self.everywhere)
-        with context.running(this), unchecked_distributions(), swapped:
+        with context.running(this), unchecked_distributions(), swapped, contextlib.ExitStack() as stack:
+            for surrounding in context.surroundings:
+                stack.enter_context(surrounding())
             yield
 
     @contextlib.contextmanager

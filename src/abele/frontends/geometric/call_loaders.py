@@ -1,0 +1,123 @@
+"""Loaders whose batch is what one call consumes: a micro-batch for each iteration, replica and accumulation."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from abele.frontends.geometric import loaders
+from abele.frontends.geometric.collate import CombinedBatchingCollater, Keys
+from abele.frontends.geometric.loaders import Collate
+from abele.frontends.geometric.options import FixedSizeOptions, FixedSizeStrategy, OverSizeStrategy
+from abele.frontends.poptorch import data
+from abele.frontends.poptorch.options import Options
+
+
+def _combining(self: Any, collate: Collate, size: int | None) -> Collate:
+    return CombinedBatchingCollater(collate, size, allow_short=True)
+
+
+class DataLoader(loaders.DataLoader, data.DataLoader):
+    """A `poptorch.DataLoader` of graphs, without padding. A model needs them all to be of one size."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int = 1,
+        shuffle: bool = False,
+        follow_batch: Keys = None,
+        exclude_keys: Keys = None,
+        options: Options | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(dataset, batch_size, shuffle, follow_batch, exclude_keys, options=_or_new(options), **kwargs)
+
+    _combining = _combining
+
+
+class FixedSizeDataLoader(loaders.FixedSizeDataLoader, data.DataLoader):
+    """A `poptorch.DataLoader` of graphs, each micro-batch of which is padded to the sizes in `fixed_size_options`.
+
+    `batch_size` counts the padding too, so a micro-batch has at most `batch_size - 1` real graphs.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int = 2,
+        shuffle: bool = False,
+        fixed_size_options: FixedSizeOptions | None = None,
+        fixed_size_strategy: FixedSizeStrategy = FixedSizeStrategy.PadToMax,
+        over_size_strategy: OverSizeStrategy = OverSizeStrategy.Error,
+        add_pad_masks: bool | None = True,
+        follow_batch: Keys = None,
+        exclude_keys: Keys = None,
+        options: Options | None = None,
+        **kwargs: Any,
+    ) -> None:
+        padding = fixed_size_options, fixed_size_strategy, over_size_strategy, add_pad_masks
+        kwargs["options"] = _or_new(options)
+        super().__init__(dataset, batch_size, shuffle, *padding, follow_batch, exclude_keys, **kwargs)
+
+    _combining = _combining
+
+
+class FixedSizeClusterLoader(loaders.FixedSizeClusterLoader, data.DataLoader):
+    """A `poptorch.DataLoader` whose micro-batch is `batch_size` parts of a `ClusterData`, joined and padded."""
+
+    def __init__(
+        self,
+        cluster_data: Any,
+        fixed_size_options: FixedSizeOptions,
+        batch_size: int = 1,
+        over_size_strategy: OverSizeStrategy | None = None,
+        add_pad_masks: bool | None = True,
+        options: Options | None = None,
+        **kwargs: Any,
+    ) -> None:
+        kwargs["options"] = _or_new(options)
+        super().__init__(cluster_data, fixed_size_options, batch_size, over_size_strategy, add_pad_masks, **kwargs)
+
+    _combining = _combining
+
+
+class FixedSizeNeighborLoader(loaders.PyGFixedSizeNeighborLoader, data.DataLoader):
+    """A `poptorch.DataLoader` whose micro-batch is the padded neighbourhood of `batch_size` seeds, which come first."""
+
+    def __init__(
+        self,
+        data: Any,
+        num_neighbors: Any,
+        input_nodes: Any = None,
+        input_time: torch.Tensor | None = None,
+        subgraph_type: Any = "directional",
+        replace: bool = False,
+        directed: bool = True,
+        disjoint: bool = False,
+        temporal_strategy: str = "uniform",
+        time_attr: str | None = None,
+        transform: Callable[..., Any] | None = None,
+        transform_sampler_output: Callable[..., Any] | None = None,
+        is_sorted: bool = False,
+        filter_per_worker: bool = True,
+        batch_size: int = 1,
+        neighbor_sampler: Any = None,
+        over_size_strategy: OverSizeStrategy | None = None,
+        fixed_size_options: FixedSizeOptions | None = None,
+        add_pad_masks: bool | None = True,
+        follow_batch: Keys = None,
+        exclude_keys: Keys = None,
+        options: Options | None = None,
+        **kwargs: Any,
+    ) -> None:
+        seeds = data, num_neighbors, input_nodes, input_time
+        sampling = replace, directed, disjoint, temporal_strategy, time_attr, transform, transform_sampler_output
+        batching = is_sorted, filter_per_worker, subgraph_type, batch_size, neighbor_sampler
+        padding = over_size_strategy, fixed_size_options, add_pad_masks, follow_batch, exclude_keys
+        super().__init__(*seeds, *sampling, *batching, *padding, options=_or_new(options), **kwargs)
+
+    _combining = _combining
+
+
+def _or_new(options: Options | None) -> Options:
+    return Options() if options is None else options

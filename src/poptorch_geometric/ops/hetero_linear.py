@@ -1,0 +1,5 @@
+"""PyTorch Geometric's own class, which compiles."""
+
+from torch_geometric.nn import HeteroLinear
+
+__all__ = ["HeteroLinear"]

@@ -1,0 +1,5 @@
+"""Nearest neighbours."""
+
+from abele.frontends.geometric.points import knn
+
+__all__ = ["knn"]

@@ -1,0 +1,5 @@
+"""Neighbours within a distance."""
+
+from abele.frontends.geometric.points import radius, radius_graph
+
+__all__ = ["radius", "radius_graph"]
