@@ -13,20 +13,20 @@ class WithLoss(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, x, labels):
-        return nn.functional.cross_entropy(self.model(x), labels)
+    def forward(self, *batch):
+        return nn.functional.cross_entropy(self.model(*batch[:-1]), batch[-1])
 
 
 def with_poptorch(row, onnx_file, backend):
     os.environ["ABELE_BACKEND"] = backend
     import poptorch
 
-    model, (x, labels) = row.model(), (tensor.flatten(0, 1) for tensor in row.data())
+    model, batch = row.model(), row.combined()
     options = poptorch.Options().deviceIterations(row.iterations)
     if not row.training:
-        return partial(poptorch.inferenceModel(model, options), x)
+        return partial(poptorch.inferenceModel(model, options), *batch[:-1])
     optimizer = poptorch.optim.AdamW(model.parameters(), LEARNING_RATE, eps=row.eps, weight_decay=WEIGHT_DECAY)
-    return partial(poptorch.trainingModel(WithLoss(model), options, optimizer), x, labels)
+    return partial(poptorch.trainingModel(WithLoss(model), options, optimizer), *batch)
 
 
 def with_popart(row, onnx_file):
@@ -48,15 +48,15 @@ def with_popart(row, onnx_file):
 
 
 def with_torch(row, onnx_file, compiled):
-    model, (x, labels) = row.model(), row.data()
+    model, batches = row.model(), row.micro_batches()
     if not row.training:
         os.environ["TORCHINDUCTOR_FREEZING"] = "1"
-        return torch.no_grad()(partial(torch.compile(model) if compiled else model, x[0]))
+        return torch.no_grad()(partial(torch.compile(model) if compiled else model, *batches[0][:-1]))
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, eps=row.eps, weight_decay=WEIGHT_DECAY, fused=True)
     forward = torch.compile(WithLoss(model)) if compiled else WithLoss(model)
 
     def call():
-        for batch in zip(x, labels, strict=True):
+        for batch in batches:
             optimizer.zero_grad()
             loss = forward(*batch)
             loss.backward()

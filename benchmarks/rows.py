@@ -33,10 +33,64 @@ class Row:
             return torch.randint(self.tokens, shape, generator=generator), labels
         return torch.randn(shape, generator=generator), labels
 
+    def micro_batches(self) -> list[tuple[torch.Tensor, ...]]:
+        """The arguments of each iteration, with the labels last."""
+        return list(zip(*self.data(), strict=True))
+
+    def combined(self) -> tuple[torch.Tensor, ...]:
+        """The arguments of one call of a PopTorch model."""
+        return tuple(map(torch.cat, zip(*self.micro_batches(), strict=True)))
+
     @property
     def eps(self) -> float:
         """AdamW's default of 1e-8 is zero in float16, where eager PyTorch then divides by it."""
         return 1e-4 if self.half else 1e-8
+
+
+class GraphRow(Row):
+    """Classifies the nodes of one random graph. `shape` is its nodes, features and edges."""
+
+    def micro_batches(self) -> list[tuple[torch.Tensor, ...]]:
+        (nodes, features, edges), drawn = self.shape, {"generator": torch.Generator().manual_seed(1)}
+        x, edge_index = torch.randn(nodes, features, **drawn), torch.randint(nodes, (2, edges), **drawn)
+        return [(x, edge_index, torch.randint(10, (nodes,), **drawn))]
+
+    def combined(self) -> tuple[torch.Tensor, ...]:
+        return self.micro_batches()[0]
+
+
+class MoleculeRow(Row):
+    """Classifies rings of 9 to 29 atoms. `shape` is the molecules of a micro-batch and an atom's features.
+
+    Abele's micro-batches are padded to the largest, and the peers' are not.
+    """
+
+    def molecules(self) -> list:
+        from torch_geometric.data import Data
+
+        drawn, groups = {"generator": torch.Generator().manual_seed(1)}, []
+        for sizes in torch.randint(9, 30, (self.iterations, self.shape[0]), **drawn).tolist():
+            groups.append([])
+            for atoms in sizes:
+                bonds = torch.stack([torch.arange(atoms), torch.arange(atoms).roll(1)])
+                x, y = torch.randn(atoms, self.shape[1], **drawn), torch.randint(10, (1,), **drawn)
+                groups[-1].append(Data(x=x, edge_index=torch.cat([bonds, bonds.flip(0)], 1), y=y))
+        return groups
+
+    def micro_batches(self) -> list[tuple[torch.Tensor, ...]]:
+        from torch_geometric.data import Batch
+
+        return [(b.x, b.edge_index, b.batch, b.ptr, b.y) for b in map(Batch.from_data_list, self.molecules())]
+
+    def combined(self) -> tuple[torch.Tensor, ...]:
+        from poptorch_geometric import FixedSizeOptions
+        from poptorch_geometric.collate import CombinedBatchingCollater, FixedSizeCollater
+
+        groups = self.molecules()
+        atoms = max(sum(molecule.num_nodes for molecule in group) for group in groups) + 1
+        sizes = FixedSizeOptions(atoms, 2 * atoms, self.shape[0] + 1, graph_pad_value=-100)
+        b = CombinedBatchingCollater(FixedSizeCollater(sizes), self.shape[0])(sum(groups, []))
+        return b.x, b.edge_index, b.batch, b.ptr, b.y
 
 
 def mlp(*widths: int) -> nn.Module:
@@ -89,6 +143,34 @@ class FirstOutput(nn.Module):
         return self.inner(x)[0]
 
 
+class Rounds(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers, self.head = nn.ModuleList(nn.Linear(64, 64) for _ in range(3)), nn.Linear(64, 10)
+
+    def forward(self, x, edge_index):
+        for layer in self.layers:
+            x = torch.zeros_like(x).index_add(0, edge_index[1], layer(x).index_select(0, edge_index[0])).relu() / 10
+        return self.head(x)
+
+
+def stock_gnn(name: str, outputs: int = 10) -> nn.Module:
+    from torch_geometric.nn import models
+
+    return getattr(models, name)(64, 64, num_layers=3, out_channels=outputs)
+
+
+class Pooled(nn.Module):
+    def __init__(self) -> None:
+        from torch_geometric.nn import MeanAggregation
+
+        super().__init__()
+        self.gnn, self.pool, self.head = stock_gnn("GIN", 64), MeanAggregation(), nn.Linear(64, 10)
+
+    def forward(self, x, edge_index, batch, ptr):
+        return self.head(self.pool(self.gnn(x, edge_index), batch, dim_size=len(ptr) - 1))
+
+
 def bert() -> nn.Module:
     from transformers import BertConfig, BertModel
 
@@ -121,6 +203,10 @@ ROWS = {
     "train-half": Row(_encoder, (8, 64), _TORCH, 2, tokens=1000, half=True),
     "infer-bert": Row(bert, (1, 128), _RUNTIMES, tokens=30000, training=False),
     "infer-resnet": Row(resnet, (1, 3, 224, 224), _RUNTIMES, training=False),
+    "train-graph": GraphRow(Rounds, (2000, 64, 20000), _TORCH),
+    "train-gcn": GraphRow(lambda: stock_gnn("GCN"), (20000, 64, 200000), _TORCH),
+    "train-gat": GraphRow(lambda: stock_gnn("GAT"), (20000, 64, 200000), _TORCH),
+    "train-gin": MoleculeRow(Pooled, (32, 64), _TORCH, 20),
     "train-odd": Row(lambda: mlp(301, 173, 59, 10), (23, 301), _TRAINERS, 50),
     "train-lstm": Row(Recurrent, (16, 24, 40), ("eager",), 10),
     "train-vit": Row(_vision, (8, 3, 28, 28), _TORCH, 10),
