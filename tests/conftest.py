@@ -22,6 +22,7 @@ def backend(request, monkeypatch):
 
 def pytest_configure(config):
     """Tests run side by side, so each takes one core, and they keep their compiled code out of the user's cache."""
+    os.environ.setdefault("ABELE_CHECK", "1")
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.setdefault("ABELE_CACHE_DIR", str(config.rootpath / ".native_cache"))
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))

@@ -4,9 +4,10 @@ import os
 
 import torch
 
-from abele import ops
-from abele.backends import replay
+from abele import backends, ops
+from abele.backends.interface import Options
 from abele.ir import RANDOM_KEY, TensorSpec
+from abele.ir.program import Advance, Program, Repeat, Row, Run, Stream
 from abele.trace import trace
 
 
@@ -36,12 +37,10 @@ def record(function, *args):
 
 def execute(routine, *args, seed=0):
     """The routine's results, on the backend that ABELE_BACKEND names. Arguments are changed in place if it says so."""
-    backend = replay
-    if os.environ.get("ABELE_BACKEND") == "native":
-        from abele.backends import native as backend
+    backend = None if os.environ.get("ABELE_BACKEND") == "native" else backends.replaying()
     state = {slot: torch.zeros(spec.shape, dtype=spec.dtype) for slot, spec in routine.specs.items()}
     state |= {f"x{i}": x for i, x in enumerate(args)} | {RANDOM_KEY: torch.tensor([seed, 0])}
-    backend.compile_routine(routine).bind(state).run({}, 1)
+    Compiled(routine, backend=backend).bind(state).run({}, 1)
     return [state[slot] for slot in routine.writes if slot.startswith("y")]
 
 
@@ -59,3 +58,40 @@ def assert_as_eager(function, *args, reference=None, **tolerances):
 
 def targets(routine):
     return [node.target.__name__ for node in routine.graph.nodes if node.op == "call_function"]
+
+
+class Compiled:
+    """One routine on a backend, without an engine. `bind` takes its state, and `run` its streams."""
+
+    def __init__(self, routine, streamed=(), frozen=(), backend=None, **options):
+        self.routine, self.streamed, self.frozen = routine, list(streamed), frozenset(frozen)
+        self.options = Options(**options)
+        self.backend = backend or backends.compiling(self.options.device)
+        self.state, self._executables = None, {}
+
+    def bind(self, state):
+        self.state, self._executables = state, {}
+        return self
+
+    def executable(self, count=1):
+        if self.state is None:
+            self.state = {slot: torch.zeros(shape, dtype=dtype) for slot, (shape, dtype) in self.routine.specs.items()}
+        if count not in self._executables:
+            run = Run(self.routine, {slot: Row(slot) for slot in self.streamed})
+            streams = {slot: Stream(count, 1, self.routine.specs[slot]) for slot in self.streamed}
+            program = Program([Repeat(count, [Advance(), run])], self.state, streams, self.frozen)
+            self._executables[count] = self.backend.compile(program, self.options)
+        return self._executables[count]
+
+    def run(self, streams, count):
+        with torch.no_grad():
+            self.executable(count).run({slot: rows[:, None] for slot, rows in streams.items()})
+
+    def refresh(self):
+        for executable in self._executables.values():
+            executable.refresh()
+
+    @property
+    def stages(self):
+        executable = next(iter(self._executables.values()), None) or self.executable()
+        return {name.partition(": ")[2]: text for name, text in executable.stages.items()}

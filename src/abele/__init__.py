@@ -14,6 +14,8 @@ sys.modules["abele.popart_enums"] = importlib.import_module("abele.sdk.popart_en
 #: Each is imported when it is first used, so that `import abele` does not load torch.
 _HOMES = {
     "build_op_library": "abele.ops.libraries",
+    "configure": "abele.runtime",
+    "profile": "abele.runtime",
     "register_op": "abele.ops.custom",
     "report": "abele.runtime",
     "stages": "abele.runtime",

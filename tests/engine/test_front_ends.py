@@ -54,7 +54,7 @@ def test_every_stage_prints(backend):
     model.compile(x, labels)
     stages = abele.stages(model)
     passes = ["differentiate", "recompute", "accumulate", "reduce", "update"]
-    assert list(stages)[:5] == passes and all(stages.values())
+    assert [name for name in stages if name in passes] == passes and all(stages.values())
     assert "aten.tanh_backward" in stages["differentiate"] and "optimizer/accl2/layers.0.bias" in stages["update"]
     assert any(name.startswith("micro_batch: ") for name in stages) == (backend == "native")
 

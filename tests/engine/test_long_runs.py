@@ -123,7 +123,7 @@ def test_ctrl_c_during_a_compile_leaves_the_model_usable(user):
 
 @pytest.mark.parametrize("accumulation", [1, 4])
 def test_ctrl_c_cuts_a_long_call_short_at_a_whole_update(accumulation, backend, monkeypatch):
-    monkeypatch.setattr("abele.runtime.runners._CHUNK_SECONDS", 0.001)
+    monkeypatch.setattr("abele.backends.native.executable._PATIENCE", 0.001)
     iterations = 2_000_000 // accumulation
     net, model, x = counting_model(iterations, accumulation)
     model.compile(x)

@@ -18,7 +18,8 @@ import abele
 from abele.errors import AbeleError, CompileError
 from abele.ir import CHANGED, Grouping, Model, OutputMode, Result, StepConfig, TensorSpec, Watch
 from abele.optim import Group, OptimizerSpec
-from abele.runtime import Engine, collectives, saved
+from abele.passes import collectives
+from abele.runtime import Engine, saved
 
 only_native = pytest.mark.parametrize("backend", ["native"], indirect=True)
 VECTOR = {"x": TensorSpec((2,), torch.float32)}
@@ -322,7 +323,7 @@ def native_after_ten(backend, monkeypatch):
     from abele.backends import native
 
     monkeypatch.delenv("ABELE_BACKEND", raising=False)
-    monkeypatch.setattr(native, "estimate", lambda routine: (10.0, 1.0))
+    monkeypatch.setattr(native, "BACKEND", native.BACKEND._replace(estimate=lambda routine: (10.0, 1.0)))
     return native
 
 
@@ -342,7 +343,7 @@ def test_auto_warns_once_and_replays_if_compiling_fails(error, native_after_ten,
     def fail(*arguments, **options):
         raise error("there is no compiler")
 
-    monkeypatch.setattr(native_after_ten, "compile_routine", fail)
+    monkeypatch.setattr(native_after_ten, "BACKEND", native_after_ten.BACKEND._replace(compile=fail))
     engine = Engine(mlp(), StepConfig(10))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -379,7 +380,7 @@ def test_auto_goes_native_sooner_if_the_update_is_slow_to_replay(monkeypatch):
 
 def test_stages_and_report():
     engine = Engine(mlp(), StepConfig(1, 2), optimizer("adam"))
-    assert list(engine.stages) == ["differentiate", "recompute", "accumulate", "reduce", "update"]
+    assert {"differentiate", "recompute", "accumulate", "reduce", "update"} <= engine.stages.keys()
     assert "tanh_backward" in engine.stages["differentiate"] and "hyper/0/lr" in engine.stages["update"]
     memory, weights = engine.report().memory, sum(weight.nbytes for weight in first_weights().values())
     assert memory["weights and buffers"] == memory["accumulators"] == weights

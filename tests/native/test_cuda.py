@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from tracing import record
+from tracing import Compiled, record
 
 from abele.backends import cuda, replay
 from abele.ir import RANDOM_KEY
@@ -19,10 +19,8 @@ def test_segments_around_a_host_call_agree_with_replay():
 
     routine, x = record(step, torch.zeros(50), torch.zeros(50)), torch.randn(3, 50)
     results = []
-    for executable, where in (
-        (replay.compile_routine(routine, ["x0", "y0"]), "cpu"),
-        (cuda.Executable(routine, ["x0", "y0"], device), device),
-    ):
+    for backend, where in ((replay.BACKEND, torch.device("cpu")), (cuda.BACKEND, device)):
+        executable = Compiled(routine, ["x0", "y0"], backend=backend, device=where)
         state = {"x1": torch.zeros(50, device=where), RANDOM_KEY: torch.tensor([-7, 0], device=where)}
         y = torch.zeros(3, 50, device=where)
         executable.bind(state).run({"x0": x.to(where), "y0": y}, 3)

@@ -5,9 +5,8 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from tracing import assert_as_eager, record, traced, with_gradients
+from tracing import Compiled, assert_as_eager, record, traced, with_gradients
 
-from abele.backends import native
 from abele.backends.native import target
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
@@ -41,7 +40,7 @@ def numbers(count=4001):
 
 
 def calls_in(function, *args):
-    schedule = native.compile_routine(record(function, *args)).stages["schedule"]
+    schedule = Compiled(record(function, *args)).stages["schedule"]
     return [line for line in schedule.splitlines() if "= call" in line]
 
 

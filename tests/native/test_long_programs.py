@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tracing import assert_as_eager, record, with_gradients
+from tracing import Compiled, assert_as_eager, record, with_gradients
 
 import abele
 import poptorch
@@ -35,7 +35,7 @@ class Deep(torch.nn.Module):
 )
 def test_training_270_tensors(monkeypatch, threads, backend, team, width, accumulation, most_norm):
     monkeypatch.setenv("ABELE_BACKEND", backend)
-    monkeypatch.setattr(native, "estimate", lambda routine: (2.5, 1.0))  # Compiling pays from the third step.
+    monkeypatch.setattr(native, "BACKEND", native.BACKEND._replace(estimate=lambda _: (2.5, 1.0)))  # From step 3.
     model = Deep(width)
     eager, options = copy.deepcopy(model), poptorch.Options()
     options.Training.gradientAccumulation(accumulation)
@@ -85,7 +85,7 @@ def chain(links):
 @pytest.mark.parametrize("name", LINKS)
 def test_code_grows_in_step_with_a_chain_of_views(name):
     x = torch.randn(2, 12, 6, 6)
-    short, long = (native.compile_routine(record(chain([LINKS[name]] * n), x)).stages["C++"] for n in (8, 32))
+    short, long = (Compiled(record(chain([LINKS[name]] * n), x)).stages["C++"] for n in (8, 32))
     assert len(long) < 5 * len(short) < 100_000
     assert_as_eager(chain([LINKS[name]] * 32), x)
 
@@ -102,7 +102,7 @@ def test_a_deep_expression_needs_little_of_pythons_stack():
     routine, limit = record(function, x), sys.getrecursionlimit()
     sys.setrecursionlimit(400)
     try:
-        native.compile_routine(routine)
+        Compiled(routine).executable()
     finally:
         sys.setrecursionlimit(limit)
     assert_as_eager(function, x)

@@ -3,9 +3,7 @@ import sys
 
 import pytest
 import torch
-from tracing import record
-
-from abele.backends import native
+from tracing import Compiled, record
 
 
 @pytest.mark.parametrize(("ops", "terminal", "shown"), [(400, True, True), (400, False, False), (2, True, False)])
@@ -17,5 +15,5 @@ def test_a_long_compile_shows_a_bar_on_a_terminal(monkeypatch, ops, terminal, sh
 
     screen = type("Screen", (io.StringIO,), {"isatty": lambda self: terminal})()
     monkeypatch.setattr(sys, "stderr", screen)
-    native.compile_routine(record(chain, torch.zeros(3)), progress=True)
+    Compiled(record(chain, torch.zeros(3)), progress=True).executable()
     assert ("Graph compilation" in screen.getvalue()) == shown

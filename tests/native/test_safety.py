@@ -3,9 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from tracing import record, traced
+from tracing import Compiled, record, traced
 
-from abele.backends import native
 from abele.errors import AbeleError
 
 FOLLOWERS = {
@@ -27,7 +26,7 @@ def test_an_index_out_of_range_is_an_error_and_changes_no_state(name):
     x, i = torch.randn(5, 5), torch.tensor([4, 0, 4])
     expected = step(x.clone(), i)
     state = {"x0": x, "x1": i, "y0": torch.empty_like(expected)}
-    bound, before = native.compile_routine(record(step, x, i)).bind(state), x.clone()
+    bound, before = Compiled(record(step, x, i)).bind(state), x.clone()
     for bad in (5, -6, 2**31, 2**32 + 1, -(2**63)):
         i[1] = bad
         with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
@@ -44,7 +43,7 @@ def test_integer_division_by_zero_is_an_error():
 
 
 def test_streams_are_checked_before_they_are_followed():
-    bound = native.compile_routine(record(torch.neg, torch.zeros(2, 3)), streamed=["x0", "y0"]).bind({})
+    bound = Compiled(record(torch.neg, torch.zeros(2, 3)), streamed=["x0", "y0"]).bind({})
     x, y = torch.randn(4, 2, 3), torch.zeros(4, 2, 3)
     for bad in (x[:3], x.double(), x.mT, torch.zeros(4, 3, 2).mT):
         with pytest.raises(AbeleError, match="x0 must"):
@@ -56,7 +55,7 @@ def test_streams_are_checked_before_they_are_followed():
 def test_frozen_slots_are_taken_up_on_refresh():
     x, weight, y = torch.randn(7, 40), torch.randn(50, 40), torch.empty(7, 50)
     routine = record(lambda x, w: F.linear(x, w.tanh()), x, weight)
-    bound = native.compile_routine(routine, frozen=["x1"]).bind({"x0": x, "x1": weight, "y0": y})
+    bound = Compiled(routine, frozen=["x1"]).bind({"x0": x, "x1": weight, "y0": y})
     for _ in range(2):
         bound.run({}, 1)
         torch.testing.assert_close(y, F.linear(x, weight.tanh()))

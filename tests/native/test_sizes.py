@@ -6,9 +6,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from tracing import listed, record, with_gradients
+from tracing import Compiled, listed, record, with_gradients
 
-from abele.backends import native
 from abele.backends.native import emit, memory, target, tiling
 from abele.backends.native.lowering import products, winograd
 
@@ -22,15 +21,16 @@ def check(threads, monkeypatch):
 
     def run(function, *args, frozen=(), shared=True, tolerance=1e-5):
         routine = record(function, *args)
-        executable = native.compile_routine(routine, frozen=[f"x{position}" for position in frozen])
-        assert not shared or most_parts(executable), "no kernel is shared among threads"
-        results = []
+        executable = Compiled(routine, frozen=[f"x{position}" for position in frozen])
+        assert most_parts(executable) or not shared, "no kernel is shared among threads"
+        results, state = [], executable.state
         for team in (1, *TEAMS):
             threads(team)
-            state = {slot: torch.full(shape, 77, dtype=dtype) for slot, (shape, dtype) in routine.specs.items()}
-            state |= {f"x{position}": x.clone() for position, x in enumerate(args)}
-            executable.bind(state).run({}, 2)
-            results.append([state[slot] for slot in routine.writes])
+            for slot, tensor in state.items():
+                tensor.copy_(args[int(slot[1:])] if slot[0] == "x" else torch.tensor(77))
+            executable.refresh()
+            executable.run({}, 1), executable.run({}, 1)
+            results.append([state[slot].clone() for slot in routine.writes])
             torch.testing.assert_close(results[-1], results[0], rtol=0, atol=0)
         threads(1)
         exact = listed(function(*(x.double() if x.is_floating_point() else x for x in args)))
@@ -43,7 +43,8 @@ def check(threads, monkeypatch):
 
 def most_parts(executable):
     """Into how many parts a thread cuts its share of a kernel, at most. With several, threads help each other."""
-    return max((max(table.rows[2::6]) for table in executable.main if hasattr(table, "rows")), default=0)
+    laid_out = executable.executable()._laid_out
+    return max((laid_out.rows[row][4] for row, kernel in laid_out.kernels.items() if not kernel.frozen), default=0)
 
 
 def calls(executable):
@@ -102,7 +103,7 @@ def test_packing(check, product, shapes, packed):
 
 def test_weights_that_are_packed_once_and_fetched_ahead(check):
     executable = check(F.linear, torch.randn(31, 777), torch.randn(275, 777), frozen=[1])
-    assert executable.set_up and "__builtin_prefetch" in executable.stages["C++"]
+    assert "once: " in executable.stages["schedule"] and "__builtin_prefetch" in executable.stages["C++"]
 
 
 @pytest.mark.parametrize(("side", "taken"), [(40, True), (30, False)])
@@ -174,18 +175,18 @@ def test_a_failed_check_stops_every_thread(threads, team):
 
     threads(team)
     table, rows, results = torch.zeros(3000, 200), torch.randint(3000, (4, 2000)), torch.zeros(4, 2000, 200)
-    executable = native.compile_routine(record(step, table, rows[0]), streamed=["x1", "y0"])
+    executable = Compiled(record(step, table, rows[0]), streamed=["x1", "y0"])
     rows[2, 1234] = 3000
     with pytest.raises(IndexError):
         executable.bind({"x0": table}).run({"x1": rows, "y0": results}, 4)
-    assert most_parts(executable) and (table == 2).all()
+    assert (table == 2).all() and most_parts(executable)
     torch.testing.assert_close(results[1], torch.full((2000, 200), 2.0).tanh())
 
 
 def test_scratch_memory_on_huge_pages(check):
     executable = check(lambda x: x.softmax(0).softmax(1), torch.randn(700, 801))
-    block = memory.allocate(executable.memory)
-    assert len(block) == executable.memory > 2**21 and not block.any()
+    block = memory.allocate(size := executable.executable().memory["native scratch"])
+    assert len(block) == size > 2**21 and not block.any()
     assert block.data_ptr() % 2**21 == 0 or not hasattr(memory.mmap, "MADV_HUGEPAGE")
 
 
@@ -199,7 +200,7 @@ def test_addresses_beyond_32_bits():
     rows = torch.tensor([len(x) - 1, 2**27, -1, 0])
     expected = pick(x, rows)
     results = {f"y{position}": torch.empty_like(y) for position, y in enumerate(expected)}
-    executable = native.compile_routine(record(pick, x, rows))
+    executable = Compiled(record(pick, x, rows))
     executable.bind({"x0": x, "x1": rows} | results).run({}, 1)
     torch.testing.assert_close(tuple(results.values()), expected)
     assert not calls(executable) and all(y.any() for y in expected)

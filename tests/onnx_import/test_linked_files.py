@@ -63,3 +63,18 @@ def test_data_beside_the_link_or_the_real_file_is_read(run, layout):
 def test_other_ways_out_are_refused(run, layout):
     with pytest.raises(popart.popart_exception, match="outside the model's folder"):
         run(*layout)
+
+
+def test_saving_never_overwrites_linked_data(run, tmp_path):
+    run("w.bin", "store/blob", "view/w.bin")
+    device = popart.DeviceManager().createCpuDevice()
+    options = popart.SessionOptions()
+    options.constantWeights = False
+    path, flow = str(tmp_path / "view/m.onnx"), popart.DataFlow(1, ["y"])
+    session = popart.InferenceSession(path, flow, device, userOptions=options)
+    session.prepareDevice()
+    with pytest.raises(popart.popart_exception, match="updateExternallySavedTensorLocations"):
+        session.modelToHost(str(tmp_path / "out.onnx"))
+    session.updateExternallySavedTensorLocations(str(tmp_path / "view/w.bin"), str(tmp_path / "own.bin"))
+    session.modelToHost(str(tmp_path / "out.onnx"))
+    assert np.fromfile(tmp_path / "own.bin", np.float32).tolist() == [3, 5]

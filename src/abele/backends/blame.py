@@ -3,9 +3,9 @@
 from abele.trace.lines import user_line
 
 
-def blame(error: Exception, line: str | None) -> Exception:
+def blame(error: BaseException, line: str | None) -> BaseException:
     """`error`, naming `line` unless it already names one from further in."""
-    if line and not hasattr(error, "abele_line"):
+    if line and isinstance(error, Exception) and not hasattr(error, "abele_line"):
         vars(error)["abele_line"] = line
         remark = f"The operation was compiled from {line}"
         # What the user's own function raised keeps its arguments, and so does any error that is more than a message.

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +10,12 @@ from torch import fx
 
 from abele.backends import replay
 from abele.backends.blame import blame
+from abele.backends.interface import Backend, Options
+from abele.backends.interpreter import Interpreter
+from abele.backends.native import estimate
 from abele.errors import CompileError
-from abele.ir import Primitive, Routine, constant, has_effect
+from abele.ir import Primitive, Routine, constant, has_effect, interpret
+from abele.ir.program import Program, Run
 from abele.torch_compat.inductor import fused_kernels
 from abele.trace import memory, random
 
@@ -68,15 +72,15 @@ class _Segment:
         self._compiled: Callable[..., Any] | None = None
 
     def _evaluate(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
-        values = dict(zip(self.inputs, inputs, strict=True))
-        for node in self.nodes:
-            args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-            try:
-                values[node] = self._functions[node](*args, **kwargs)
-            except Exception as error:
-                blame(error, node.meta.get("line"))
-                raise
+        values = interpret(self.nodes, dict(zip(self.inputs, inputs, strict=True)), self._apply)
         return [values[node] for node in self.outputs]
+
+    def _apply(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        try:
+            return self._functions[node](*args, **kwargs)
+        except Exception as error:
+            blame(error, node.meta.get("line"))
+            raise
 
     def __call__(self, inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
         if self.on_host:
@@ -105,57 +109,43 @@ def _segments(routine: Routine) -> list[_Segment]:
     return list(map(_Segment, groups))
 
 
-class Executable:
-    def __init__(self, routine: Routine, streamed: Collection[str], device: torch.device) -> None:
-        self.routine, self.streamed, self.device = routine, frozenset(streamed), device
-        self.segments = _segments(routine)
-        self.stages: Mapping[str, str] = {}
-        self.memory = 0
+class _Site:
+    """One call of a routine. A CUDA graph holds fixed addresses, so what is not state passes through copies."""
 
-    def evaluate(self, slots: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
-        values = {node: slots[slot] for slot, node in self.routine.read_nodes.items()}
-        for segment in self.segments:
-            values |= zip(segment.outputs, segment([values[node] for node in segment.inputs]), strict=True)
-        return [values[node] for node in self.routine.write_nodes.values()]
-
-    def bind(self, state: Mapping[str, torch.Tensor]) -> "Bound":
-        return Bound(self, state)
-
-
-class Bound:
-    """Streamed slots pass through tensors of its own, since a CUDA graph holds fixed addresses."""
-
-    def __init__(self, executable: Executable, state: Mapping[str, torch.Tensor]) -> None:
-        self._executable, routine, device = executable, executable.routine, executable.device
-        self._slots = {
-            slot: torch.zeros(shape, dtype=dtype, device=device) if slot in executable.streamed else state[slot]
-            for slot, (shape, dtype) in routine.specs.items()
-        }
-        self._inputs = [slot for slot in routine.reads if slot in executable.streamed]
-        self._outputs = [slot for slot in routine.writes if slot in executable.streamed]
-        self._capturable = device.type == "cuda" and not any(segment.on_host for segment in executable.segments)
+    def __init__(self, run: Run, segments: list[_Segment], program: Program, device: torch.device) -> None:
+        self._routine, self._segments = run.routine, segments
+        self._moving = [index for index, slot in enumerate(run.routine.reads) if run.ref(slot) not in program.state]
+        self._capturable = device.type == "cuda" and not any(segment.on_host for segment in segments)
         self._graph: torch.cuda.CUDAGraph | None = None
+        self._reads: list[torch.Tensor] = []
+        self._writes: list[torch.Tensor] = []
 
-    def refresh(self) -> None:
-        """Every slot is read afresh, so there is nothing to take up."""
+    def _evaluate(self, reads: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        values = dict(zip(self._routine.read_nodes.values(), reads, strict=True))
+        for segment in self._segments:
+            values |= zip(segment.outputs, segment([values[node] for node in segment.inputs]), strict=True)
+        return [values[node] for node in self._routine.write_nodes.values()]
 
-    def _step(self) -> None:
-        targets = [self._slots[slot] for slot in self._executable.routine.writes]
-        replay.store(targets, self._executable.evaluate(self._slots))
+    def __call__(self, *reads: torch.Tensor) -> list[torch.Tensor]:
+        if self._graph:
+            for index in self._moving:
+                self._reads[index].copy_(reads[index], non_blocking=True)
+            self._graph.replay()
+            return self._writes
+        writes = self._evaluate(reads)  # The first run also compiles and tunes the kernels, which a capture must not.
+        if self._capturable:
+            self._reads = [tensor.clone() if index in self._moving else tensor for index, tensor in enumerate(reads)]
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                self._writes = self._evaluate(self._reads)
+            self._graph = graph
+        return writes
 
-    def run(self, streams: Mapping[str, torch.Tensor], count: int) -> None:
-        with torch.no_grad():
-            for run in range(count):
-                for slot in self._inputs:
-                    self._slots[slot].copy_(streams[slot][run], non_blocking=True)
-                if self._graph:
-                    self._graph.replay()
-                else:
-                    self._step()  # The first one also compiles and tunes the kernels, which a capture must not.
-                for slot in self._outputs:
-                    streams[slot][run].copy_(self._slots[slot])
-                if self._capturable and not self._graph:
-                    graph = torch.cuda.CUDAGraph()
-                    with torch.cuda.graph(graph):
-                        self._step()
-                    self._graph = graph
+
+def compile_program(program: Program, options: Options) -> Interpreter:
+    segments = {routine: _segments(routine) for routine in program.routines}
+    return Interpreter(program, options, lambda run: _Site(run, segments[run.routine], program, options.device))
+
+
+#: Inductor is given pure graphs.
+BACKEND = Backend("native", compile_program, skips=("in_place",), estimate=estimate)

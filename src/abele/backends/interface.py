@@ -1,32 +1,76 @@
 """What the runtime asks of a backend."""
 
-from collections.abc import Mapping
-from typing import Protocol
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
-#: What is timed in a run: asking for its inputs, having them, having its outputs, and having handed them over.
-MOMENTS = ("input", "input_complete", "output", "output_complete")
-#: A stream of float64 rows, one number a moment, to which native code on a CPU writes `time.perf_counter`.
-TIMES = "abele/times"
+from abele.ir import Routine
+from abele.ir.program import Program
 
 
-class Bound(Protocol):
-    def refresh(self) -> None:
-        """Take up new values of the frozen slots."""
+class Options(NamedTuple):
+    device: torch.device = torch.device("cpu")
+    #: None leaves the number to torch.
+    threads: int | None = None
+    cache_dir: Path | None = None
+    progress: bool = False
 
-    def run(self, streams: Mapping[str, torch.Tensor], count: int) -> None:
-        """Run `count` times. In run `i`, a streamed slot is `streams[slot][i]`.
 
-        A run that raises has written no state.
-        """
+@dataclass
+class Part:
+    """A kernel or a call to Python, with the time that it has taken."""
+
+    name: str
+    line: str = ""
+    #: Why it is not native code, if it is not.
+    reason: str = ""
+    #: What one run of it computes, and reads and writes.
+    flops: int = 0
+    bytes: int = 0
+    runs: int = 0
+    seconds: float = 0.0
+
+
+class Event(NamedTuple):
+    part: Part
+    start: float
+    end: float
 
 
 class Executable(Protocol):
-    #: The program after each stage of the backend, as text.
-    stages: Mapping[str, str]
-    #: Bytes of scratch memory that are planned ahead.
-    memory: int
+    @property
+    def stages(self) -> Mapping[str, str]:
+        """The program after each stage of the backend, as text."""
 
-    def bind(self, state: Mapping[str, torch.Tensor]) -> Bound:
-        """Attach to a contiguous tensor for each slot that is not streamed. Runs change them in place."""
+    @property
+    def memory(self) -> Mapping[str, int]:
+        """Bytes, by purpose."""
+
+    @property
+    def seconds(self) -> Mapping[str, float]:
+        """The time of each `Timed` region."""
+
+    @property
+    def departures(self) -> list[Part]:
+        """All that a compiled program leaves to Python."""
+
+    def run(self, streams: Mapping[str, torch.Tensor], call: Any = None, events: list[Event] | None = None) -> None:
+        """Run the program once, without autograd or autocasting. `call` is handed to its `Work`.
+
+        If there is a list of `events`, time each part and add it there.
+        """
+
+    def refresh(self) -> None:
+        """Take up new values of the frozen state."""
+
+
+class Backend(NamedTuple):
+    name: str
+    compile: Callable[[Program, Options], Executable]
+    #: The passes that would gain it nothing.
+    skips: Collection[str] = ()
+    #: Seconds to compile a routine, and seconds saved on each run of it.
+    estimate: Callable[[Routine], tuple[float, float]] = lambda _: (0.0, 0.0)

@@ -2,15 +2,20 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx
 
 from abele.backends.blame import blame
+from abele.backends.interface import Backend, Options
+from abele.backends.interpreter import Interpreter
 from abele.ir import Routine, TensorSpec, constant, spec_of
-from abele.torch_compat.schemas import OpOverload, fast_call, tree_map
+from abele.ir.program import Program
+from abele.ir.trees import leaves, map_leaves
+from abele.ops.parts import write_part
+from abele.torch_compat.schemas import OpOverload, fast_call
 
 aten = torch.ops.aten
 _HALVES = (torch.float16, torch.bfloat16)
@@ -31,12 +36,12 @@ _SLOW_IN_HALF = {
 
 def _narrow(result: Any, spec: Any) -> Any:
     if isinstance(spec, list):
-        return [_narrow(item, part) for item, part in zip(result, spec, strict=True)]
+        return list(map(_narrow, result, spec))
     return result if spec is None or result is None else result.to(spec.dtype)
 
 
-def _widen(value: Any) -> Any:
-    return value.float() if isinstance(value, torch.Tensor) and value.dtype in _HALVES else value
+def _widen(value: torch.Tensor) -> torch.Tensor:
+    return value.float() if value.dtype in _HALVES else value
 
 
 def kernel_for(node: fx.Node) -> Callable[..., Any]:
@@ -56,7 +61,8 @@ def kernel_for(node: fx.Node) -> Callable[..., Any]:
                 return call(*args, **kwargs)
             except NotImplementedError:
                 pass
-        return _narrow(call(*tree_map(_widen, args), **tree_map(_widen, kwargs)), spec)
+        args, kwargs = map_leaves(_widen, (args, kwargs), torch.Tensor)
+        return _narrow(call(*args, **kwargs), spec)
 
     return in_half
 
@@ -84,7 +90,7 @@ def as_function(routine: Routine) -> Callable[..., tuple[torch.Tensor, ...]]:
         return name
 
     last_use = {source: node for node in routine.graph.nodes for source in node.all_input_nodes}
-    lines = [f"def run({', '.join(names[node] for node in routine.read_nodes.values())}):", "  try:"]
+    lines = [f"def run({', '.join(names[node] for node in routine.read_nodes.values())}):", "  undo = []", "  try:"]
     for node in routine.graph.nodes:
         if node.op == "output":
             lines.append(f"    return {show(tuple(node.args[0]))}")
@@ -95,12 +101,14 @@ def as_function(routine: Routine) -> Callable[..., tuple[torch.Tensor, ...]]:
                 call = f"{show(node.args[0])}[{node.args[1]}]"
             else:
                 arguments = [*map(show, node.args), *([f"**{show(node.kwargs)}"] if node.kwargs else [])]
+                arguments += ["undo=undo"] * (node.target is write_part)
                 call = f"{show(kernel_for(node))}({', '.join(arguments)})"
             dead = [names[source] for source in node.all_input_nodes if last_use[source] is node]
             lines.append(f"    {names[node]} = {call}" + (f"; del {', '.join(dead)}" if dead else ""))
             origins[len(lines)] = node.meta.get("line")
     lines += [
-        "  except Exception as error:",
+        "  except BaseException as error:",
+        "    for put_back in reversed(undo): put_back()",
         "    blame(error, origins.get(error.__traceback__.tb_lineno))",
         "    raise",
     ]
@@ -108,41 +116,31 @@ def as_function(routine: Routine) -> Callable[..., tuple[torch.Tensor, ...]]:
     return namespace["run"]
 
 
-class Replay:
-    def __init__(self, routine: Routine, streamed: Collection[str]) -> None:
-        self.routine, self.streamed = routine, frozenset(streamed)
-        self.function = as_function(routine)
-        self.stages: dict[str, str] = {}
-        self.memory = 0
-
-    def bind(self, state: Mapping[str, torch.Tensor]) -> "BoundReplay":
-        return BoundReplay(self, state)
-
-
-class BoundReplay:
-    def __init__(self, executable: Replay, state: Mapping[str, torch.Tensor]) -> None:
-        self._executable = executable
-        self._state = {slot: state[slot] for slot in executable.routine.specs if slot not in executable.streamed}
-
-    def refresh(self) -> None:
-        """Replay reads every slot afresh, so it has nothing to take up."""
-
-    def run(self, streams: Mapping[str, torch.Tensor], count: int) -> None:
-        routine, function = self._executable.routine, self._executable.function
-        with torch.no_grad():
-            for run in range(count):
-                slots = self._state | {slot: stream[run] for slot, stream in streams.items()}
-                store([slots[slot] for slot in routine.writes], function(*[slots[slot] for slot in routine.reads]))
+def peak_bytes(routine: Routine) -> int:
+    """The most memory that the routine's own tensors take at once, if each is freed after its last use."""
+    owners: dict[fx.Node, fx.Node] = {}
+    freed_after: dict[fx.Node, fx.Node] = {}
+    for node in routine.graph.nodes:
+        sources = node.all_input_nodes
+        shares = node.target is operator.getitem or getattr(node.target, "is_view", False) or node.kwargs.get("own")
+        owners[node] = owners[sources[0]] if shares else node
+        freed_after |= dict.fromkeys((owners[node], *(owners[source] for source in sources)), node)
+    change = dict.fromkeys(routine.graph.nodes, 0)
+    for owner, last in freed_after.items():
+        if owner.op == "call_function" and owner.target is not constant:
+            change[owner] += (size := sum(spec.numel * spec.dtype.itemsize for spec in leaves(spec_of(owner))))
+            if last.op != "output":
+                change[last.next] -= size
+    return max(itertools.accumulate(change.values()))
 
 
-def store(targets: list[torch.Tensor], values: Collection[torch.Tensor]) -> None:
-    """Copy each value to its target, as if all at once: a value may be a view of another target."""
-    written = {target.untyped_storage().data_ptr() for target in targets}
-    values = [value.clone() if value.untyped_storage().data_ptr() in written else value for value in values]
-    for target, value in zip(targets, values, strict=True):
-        target.copy_(value)
+def compile_program(program: Program, options: Options) -> Interpreter:
+    functions = {routine: as_function(routine) for routine in program.routines}
+    executable = Interpreter(program, options, lambda run: functions[run.routine])
+    if functions:
+        executable.memory["intermediates"] = max(map(peak_bytes, functions))
+    return executable
 
 
-def compile_routine(routine: Routine, streamed: Collection[str] = (), frozen: Collection[str] = (), **_: Any) -> Replay:
-    """Takes the arguments of `native.compile_routine`, of which only the first two matter here."""
-    return Replay(routine, streamed)
+#: It starts at once, because it traces no update: torch has fused kernels for most.
+BACKEND = Backend("replay", compile_program, skips=("trace", "merge", "fuse"))

@@ -10,7 +10,7 @@ import abele
 from abele.backends.native import cache, toolchain
 from abele.errors import AbeleError
 from abele.runtime import device
-from abele.runtime.engine import chosen_backend
+from abele.runtime.settings import Settings
 
 _BACKENDS = {
     "auto": "replays on PyTorch's kernels, then compiles once that pays",
@@ -25,7 +25,7 @@ def describe() -> tuple[dict[str, str], bool]:
     facts |= {package: importlib.metadata.version(package) for package in ("torch", "onnx")}
     parts: dict[str, Callable[[], str]] = {
         "device": _device,
-        "backend": lambda: f"{chosen_backend()} ({_BACKENDS[chosen_backend()]})",
+        "backend": _backend,
         "compiler": toolchain.describe,
         "cache": _cache,
     }
@@ -36,6 +36,11 @@ def describe() -> tuple[dict[str, str], bool]:
         except AbeleError as error:
             facts[name], valid = f"error: {error}", False
     return facts, valid
+
+
+def _backend() -> str:
+    name = Settings.of(device="cpu").backend
+    return f"{name} ({_BACKENDS[name]})"
 
 
 def _device() -> str:

@@ -1,7 +1,18 @@
 """The data that the engine's parts hand to each other."""
 
 from abele.ir.primitive import PRIMITIVES, Primitive, primitive
-from abele.ir.routine import RANDOM_KEY, Routine, TensorSpec, ancestors, constant, evaluate, has_effect, spec_of
+from abele.ir.routine import (
+    RANDOM_KEY,
+    Routine,
+    TensorSpec,
+    ancestors,
+    bodies,
+    constant,
+    evaluate,
+    has_effect,
+    interpret,
+    spec_of,
+)
 from abele.ir.step import CHANGED, KEPT, REBOUND, Grouping, Model, OutputMode, Result, StepConfig, Tensors, Watch
 
 __all__ = [
@@ -21,9 +32,11 @@ __all__ = [
     "Tensors",
     "Watch",
     "ancestors",
+    "bodies",
     "constant",
     "evaluate",
     "has_effect",
+    "interpret",
     "primitive",
     "spec_of",
 ]

@@ -1,12 +1,13 @@
 """Whether two graphs do the same work."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
 from torch import fx
 
 from abele.ir.routine import Routine, evaluate, spec_of
+from abele.ir.trees import leaves, map_leaves
 
 
 class Difference(Exception):
@@ -40,12 +41,17 @@ def unify(pairs: Iterable[tuple[fx.Node, fx.Node]], slots: dict[fx.Node, str], f
         elif "placeholder" in (a.op, b.op):
             same = slots.get(a) == slots.get(b)
         else:
-            left, right = (list(_flat((node.target, node.args, node.kwargs))) for node in (a, b))
+            left, right = (_flat(node) for node in (a, b))
             same = len(left) == len(right) and all(map(_same_argument, left, right))
             pending += [(x, y, a) for x, y in zip(left, right, strict=False) if isinstance(x, fx.Node)]
         if not same:
             raise Difference(a, user, b)
     return bound
+
+
+def _flat(node: fx.Node) -> list[Any]:
+    """Its target and arguments, after how they are nested."""
+    return [repr(map_leaves(type, (node.args, node.kwargs))), node.target, *leaves((node.args, node.kwargs))]
 
 
 def _broadcasts(node: fx.Node) -> bool:
@@ -54,15 +60,6 @@ def _broadcasts(node: fx.Node) -> bool:
 
 def _same_constant(a: fx.Node, b: fx.Node) -> bool:
     return all(node.meta.get("known") for node in (a, b)) and _same_argument(*evaluate([a]), *evaluate([b]))
-
-
-def _flat(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple | dict):
-        yield len(value)
-        for item in value.items() if isinstance(value, dict) else value:
-            yield from _flat(item)
-    else:
-        yield value
 
 
 def _same_argument(a: Any, b: Any) -> bool:

@@ -22,6 +22,8 @@ class Primitive:
     infer: Callable[..., Any] | None
     #: Whether a call matters apart from its result. Such calls are never dropped, merged or reordered.
     effect: bool
+    #: Whether `run` may hold on to the tensors that it is given.
+    keeps: bool = True
 
     @property
     def __name__(self) -> str:
@@ -38,14 +40,14 @@ class Primitive:
 
 
 def primitive(
-    infer: Callable[..., Any] | None = None, *, effect: bool = False
+    infer: Callable[..., Any] | None = None, *, effect: bool = False, keeps: bool = True
 ) -> Callable[[Callable[..., Any]], Primitive]:
     """Register a function as a primitive, under its own name. Without `infer`, shapes come from running it."""
 
     def register(run: Callable[..., Any]) -> Primitive:
         if run.__name__ in PRIMITIVES:
             raise ValueError(f"There is already a primitive named {run.__name__}.")
-        PRIMITIVES[run.__name__] = Primitive(run.__name__, run, infer, effect)
+        PRIMITIVES[run.__name__] = Primitive(run.__name__, run, infer, effect, keeps)
         return PRIMITIVES[run.__name__]
 
     return register

@@ -1,7 +1,7 @@
 """A routine: one pure graph that reads and writes named slots."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -41,13 +41,17 @@ def spec_of(node: fx.Node) -> Any:
     return node.meta["spec"]
 
 
+def bodies(node: fx.Node) -> list["Routine"]:
+    """The routines that a loop or a branch calls."""
+    arguments: Any = (*node.args, *node.kwargs.values())
+    return [argument for argument in arguments if isinstance(argument, Routine)]
+
+
 def has_effect(node: fx.Node) -> bool:
     """Whether the node must run although nothing uses its result. A primitive inherits this from its routines."""
     if not isinstance(node.target, Primitive):
         return node.op == "call_function" and node.meta.get("spec") is None
-    arguments: list[Any] = [*node.args, *node.kwargs.values()]
-    inner = [arg for arg in arguments if isinstance(arg, Routine)]
-    return node.target.effect or any(has_effect(n) for routine in inner for n in routine.graph.nodes)
+    return node.target.effect or any(has_effect(inner) for body in bodies(node) for inner in body.graph.nodes)
 
 
 def ancestors(starts: Iterable[fx.Node], passable: Callable[[fx.Node], bool] = lambda _: True) -> set[fx.Node]:
@@ -61,20 +65,38 @@ def ancestors(starts: Iterable[fx.Node], passable: Callable[[fx.Node], bool] = l
     return found
 
 
+def call(node: fx.Node, args: Any, kwargs: Any) -> Any:
+    """Within a trace, this records the node again."""
+    return args[0] if node.target is constant else node.target(*args, **kwargs)  # type: ignore[operator]
+
+
+def interpret(
+    nodes: Iterable[fx.Node],
+    values: dict[fx.Node, Any],
+    apply: Callable[[fx.Node, Any, Any], Any] = call,
+    keep: Container[fx.Node] | None = None,
+) -> dict[fx.Node, Any]:
+    """Add to `values` what `apply` gives for each call among the nodes. Given what to `keep`, drop the rest early."""
+    calls = [node for node in nodes if node.op == "call_function"]
+    last_use = (
+        {}
+        if keep is None
+        else {source: node for node in calls for source in node.all_input_nodes if source not in keep}
+    )
+    for node in calls:
+        values[node] = apply(node, *fx.map_arg((node.args, node.kwargs), values.__getitem__))
+        for source in node.all_input_nodes if last_use else ():
+            if last_use.get(source) is node:
+                del values[source]
+    return values
+
+
 def evaluate(goals: Sequence[fx.Node], read: Callable[[fx.Node], Any] | None = None) -> list[Any]:
-    """The values of some nodes, worked out op by op. `read` gives those of placeholders."""
+    """The real values of some nodes. `read` gives those of placeholders."""
     needed = ancestors(goals)
     nodes = [node for graph in dict.fromkeys(goal.graph for goal in goals) for node in graph.nodes if node in needed]
-    last_use: dict[fx.Node, fx.Node | None] = {source: node for node in nodes for source in node.all_input_nodes}
-    last_use |= dict.fromkeys(goals)
-    values: dict[fx.Node, Any] = {}
     with torch.no_grad():
-        for node in nodes:
-            args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-            values[node] = read(node) if read and node.op == "placeholder" else node.target(*args, **kwargs)
-            for source in node.all_input_nodes:
-                if last_use[source] is node:
-                    del values[source]
+        values = interpret(nodes, {n: read(n) for n in nodes if read and n.op == "placeholder"}, keep=set(goals))
     return [values[goal] for goal in goals]
 
 
@@ -104,6 +126,11 @@ class Routine:
     def specs(self) -> dict[str, TensorSpec]:
         """The spec of every slot."""
         return {slot: spec_of(node) for slot, node in (self.read_nodes | self.write_nodes).items()}
+
+    def copy(self) -> "Routine":
+        graph = fx.Graph()
+        graph.output(graph.graph_copy(self.graph, {}))
+        return Routine(self.name, graph, self.reads, self.writes)
 
     def set_writes(self, writes: Mapping[str, fx.Node]) -> None:
         self.writes = tuple(writes)
@@ -136,7 +163,7 @@ class Routine:
                 arguments = [*map(_show, node.args), *(f"{key}={_show(arg)}" for key, arg in node.kwargs.items())]
                 target = "getitem" if getattr(node.target, "__name__", "") == "getitem" else node.target
                 lines.append(f"    {node}: {spec_of(node)} = {target}({', '.join(arguments)})")
-                inner += [arg for arg in (*node.args, *node.kwargs.values()) if isinstance(arg, Routine)]
+                inner += bodies(node)
         lines += [f"    slots[{slot!r}] = {node}" for slot, node in self.write_nodes.items()]
         return "\n\n".join([*map(str, inner), "\n".join(lines)])
 

@@ -114,3 +114,5 @@ class StepConfig:
     seed: int = 0
     cache_dir: Path | None = None
     progress_bar: bool = True
+    #: The arguments of `abele.configure`.
+    settings: Mapping[str, Any] = field(default_factory=dict)

@@ -33,6 +33,8 @@ _DTYPES: dict[int, torch.dtype] = {
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _TRUSTED: set[Path] = set()
+#: The data files that were found by way of a link to the model, and so belong to others too.
+LINKED: set[Path] = set()
 
 
 def torch_dtype(code: int) -> torch.dtype:
@@ -153,6 +155,8 @@ def external_path(proto: TensorProto, origin: Path | None = None) -> Path:
     beside_real = named_within and (path.parent == real or path == real / location)
     if not (path in _TRUSTED or path.is_relative_to(folder) or beside_real):
         raise AbeleError(f"The file '{location}', {what}, lies outside the model's folder {folder}. Move it there.")
+    if beside_real and not path.is_relative_to(folder):
+        LINKED.add(path)
     return path
 
 

@@ -14,7 +14,7 @@ from abele.onnx.exports import exported_constants
 from abele.onnx.files import checked_shape, torch_dtype
 from abele.onnx.graph import Node, Parser, is_built_in, opsets_of, resolve
 from abele.onnx.registry import LAST_POPART_OPSET, ONNX, RULES, Unknown, canonical, has_body
-from abele.runtime.collectives import replicas
+from abele.passes.collectives import replicas
 from abele.trace import trace
 
 _NO_GRADIENT = frozenset({"ArgMax", "ArgMin", "Detach", "Equal", "Greater", "Less", "Shape", "Size"})

@@ -16,14 +16,14 @@ from torch.overrides import TorchFunctionMode
 
 from abele.errors import Untraceable
 from abele.ir import Routine, TensorSpec, ancestors, has_effect
+from abele.ir.trees import map_leaves
 from abele.torch_compat.autograd_order import next_node_number, node_number
 from abele.torch_compat.fake import is_fake
-from abele.torch_compat.schemas import tree_map
 from abele.trace import inline, subtrace, trace
 from abele.trace.api import current_recorder
 
 Tensors = list[torch.Tensor]
-_CHANGES_TRAINED = "a loop or branch changes in place an outer tensor that has a gradient"
+CHANGES_TRAINED = "a loop or branch changes in place an outer tensor that has a gradient"
 
 
 @dataclass
@@ -96,7 +96,7 @@ def record_body(function: Callable[..., Sequence[torch.Tensor]], args: Sequence[
         joint, captured = subtrace(with_gradient, args, name)
         changes_trained = any(captured[slot].requires_grad for slot in joint.writes if slot in captured)
     if differentiable and changes_trained:
-        raise Untraceable(_CHANGES_TRAINED)
+        raise Untraceable(CHANGES_TRAINED)
     grad_slots = {id(grad): f"grad/{index}" for index, grad in enumerate(grads)}
     reads = {grad_slots.get(id(captured.get(slot)), slot): node for slot, node in joint.read_nodes.items()}
     captured = {slot: tensor for slot, tensor in captured.items() if id(tensor) not in grad_slots}
@@ -187,12 +187,12 @@ class _Scope(TorchFunctionMode):
             return [self.stand_in(result) for result in results]
         except RuntimeError as error:
             if "leaf Variable" in str(error):
-                raise Untraceable(_CHANGES_TRAINED) from error
+                raise Untraceable(CHANGES_TRAINED) from error
             raise
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _scope.get() is self:
-            args, kwargs = tree_map(self.stand_in, (args, kwargs))
+            args, kwargs = map_leaves(self.stand_in, (args, kwargs), torch.Tensor)
         return func(*args, **(kwargs or {}))
 
     def stand_in(self, value: Any) -> Any:

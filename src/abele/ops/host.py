@@ -11,6 +11,7 @@ from abele.ops.bodies import local
 from abele.trace import constant_value, is_tracing, untraced
 
 Tensors = list[torch.Tensor]
+_CPU = torch.device("cpu")
 
 
 def host_call(function: Callable[..., Any], tensors: Sequence[torch.Tensor], name: str) -> Tensors:
@@ -21,7 +22,7 @@ def host_call(function: Callable[..., Any], tensors: Sequence[torch.Tensor], nam
     return list(_HostCall.apply(function, name, *local(tensors)))
 
 
-@primitive(lambda *_: [], effect=True)
+@primitive(lambda *_: [], effect=True, keeps=False)
 def check(condition: torch.Tensor, message: str) -> Tensors:
     """Stop the run with `message` unless all of `condition` holds."""
     if not condition.all():
@@ -32,8 +33,15 @@ def check(condition: torch.Tensor, message: str) -> Tensors:
 def call_on_copies(function: Callable[..., Any], tensors: Tensors, name: str) -> Tensors:
     """The results are copies too: `function` may go on to change a tensor that it has returned."""
     device = tensors[0].device if tensors else None
-    copies = [tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for tensor in tensors]
-    return [result.detach().to(device, copy=True) for result in as_tensors(function(*copies), name)]
+    results = as_tensors(function(*[_copy(tensor, _CPU) for tensor in tensors]), name)
+    return [_copy(result, device) for result in results]
+
+
+def _copy(tensor: torch.Tensor, device: torch.device | None) -> torch.Tensor:
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    if tensor.device == device and tensor.is_contiguous():
+        return tensor.clone()  # The quickest form, and a host call is mostly overhead.
+    return tensor.to(device, copy=True, memory_format=torch.contiguous_format)
 
 
 def as_tensors(results: Any, name: str) -> Tensors:
@@ -58,8 +66,10 @@ def probe(run: Callable[[Tensors], Tensors], tensors: Sequence[torch.Tensor]) ->
 
 def check_results(results: Tensors, specs: Sequence[TensorSpec] | None, name: str) -> Tensors:
     """Compiled code has set aside exactly `specs` for the results."""
-    found = [TensorSpec.of(result) for result in results]
-    if specs is not None and found != (expected := as_specs(specs)):
+    if specs is not None and [(result.shape, result.dtype) for result in results] != specs:
+        found, expected = [TensorSpec.of(result) for result in results], as_specs(specs)
+        if found == expected:
+            return results
         raise AbeleError(
             f"{name} returned {found}, but {expected} while compiling, when it was given zeros. "
             "The shapes and dtypes of its results must not depend on the values of its inputs."
@@ -72,7 +82,7 @@ def as_specs(pairs: Sequence[Any]) -> list[TensorSpec]:
     return [TensorSpec(tuple(shape), dtype) for shape, dtype in pairs]
 
 
-@primitive(lambda function, tensors, name, specs: as_specs(specs), effect=True)
+@primitive(lambda function, tensors, name, specs: as_specs(specs), effect=True, keeps=False)
 def call_host(function: Callable[..., Any], tensors: Tensors, name: str, specs: list[TensorSpec] | None) -> Tensors:
     return check_results(call_on_copies(function, tensors, name), specs, name)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import fx
 
 from abele.errors import AbeleError, Untraceable
 from abele.ir import RANDOM_KEY, Routine, TensorSpec, primitive, spec_of
@@ -16,10 +17,10 @@ from abele.trace import constant_value, inline, is_tracing
 Tensors = list[torch.Tensor]
 Step = Callable[[torch.Tensor, Tensors], tuple[torch.Tensor | None, Sequence[torch.Tensor], Sequence[torch.Tensor]]]
 
-#: A counted loop that comes to at most this many nodes is written out, so that it compiles with its surroundings.
-_SHORT = 400
 #: The gradient keeps the carried values of every iteration, so a loop that can stop early needs a modest bound.
 _LONGEST_HISTORY = 100_000
+#: For estimates of a loop whose count is not known.
+_USUAL_TRIPS = 16
 
 
 def loop(
@@ -89,18 +90,16 @@ def _iterate(
     device: torch.device,
 ) -> Tensors:
     """The number of iterations, the carried values and the stacked items. A `go` of `None` is never looked at."""
-    done, history = 0, []
+    done, stacked = 0, list[torch.Tensor]()
     while done < count and go is not False:
         go_on, *results = step(_index(done, device), *carried, *constants)
         carried, items = results[: len(carried)], results[len(carried) :]
+        if items and done == rows:
+            raise AbeleError(f"A loop has room for the values of {rows} iterations, but it runs for longer.")
+        stacked = stacked or [item.new_zeros((rows, *item.shape)) for item in items]
+        for table, item in zip(stacked, items, strict=True):
+            table[done] = item
         done, go = done + 1, None if go is None else bool(go_on)
-        if items:
-            if done > rows:
-                raise AbeleError(f"A loop has room for the values of {rows} iterations, but it runs for longer.")
-            history.append(items)
-    stacked = [torch.stack(column) for column in zip(*history, strict=True)]
-    if done < rows:
-        stacked = [torch.cat([part, part.new_zeros((rows - done, *part.shape[1:]))]) for part in stacked]
     return [_index(done, device), *carried, *stacked]
 
 
@@ -119,15 +118,37 @@ def _loop_specs(body: Any, count: Any, go: Any, carried: Tensors, constants: Any
 
 @primitive(_loop_specs)
 def run_loop(
-    body: Routine, count: torch.Tensor, go: torch.Tensor, carried: Tensors, constants: Tensors, items: list[TensorSpec]
+    body: Routine,
+    count: torch.Tensor,
+    go: torch.Tensor,
+    carried: Tensors,
+    constants: Tensors,
+    items: list[TensorSpec],
+    owned: Sequence[int] = (),
 ) -> Tensors:
     """`body` reads the index, `carried` and `constants`, and writes `go`, `carried` and one row of each of `items`.
 
-    Gives the number of iterations, the carried values and the items.
+    Gives the number of iterations, the carried values and the items. `body` changes the `owned` values in place.
     """
     rows = items[0][0][0] if items else 0
+    carried = [x.clone(memory_format=torch.contiguous_format) if i in owned else x for i, x in enumerate(carried)]
     results = _iterate(as_function(body), int(count), bool(go), rows, carried, constants, count.device)
     return results if results[0] else results + _zeros(items, count.device)
+
+
+def _filled_with(node: Any) -> Any:
+    return node.args[1] if node.target is torch.ops.aten.full.default else None
+
+
+def always_goes_on(loop: fx.Node) -> bool:
+    """Whether only its count ends a `run_loop`."""
+    body: Any = loop.args[0]
+    return all(map(_filled_with, (loop.args[2], body.write_nodes[body.writes[0]])))
+
+
+def expected_trips(loop: fx.Node) -> int:
+    count = _filled_with(loop.args[1])
+    return _USUAL_TRIPS if count is None else count if always_goes_on(loop) else min(count, _USUAL_TRIPS)
 
 
 @dataclass
@@ -159,9 +180,6 @@ class _Plan:
         self, step: Callable[..., Tensors], count: Any, go: Any, rows: int, carried: Tensors, constants: Tensors
     ) -> Tensors:
         routine = assemble(step, [_index(0, self.device), *carried, *constants], "loop", self.device)
-        if go is None and isinstance(count, int) and 0 < count * len(routine.graph.nodes) <= _SHORT:
-            results = _iterate(as_function(routine), count, None, rows, carried, constants, self.device)
-            return [snapshot(result) for result in results]
         count = _index(count, self.device) if isinstance(count, int) else count.reshape(()).long()
         items = _item_specs(routine, len(carried), rows)
         return run_loop(routine, count, _flag(go, self.device), carried, constants, items)

@@ -64,7 +64,7 @@ def print_tensor(
     return _Print.apply(*local([x]), title, asdict(style or PrintStyle()), print_self, print_gradient)
 
 
-@primitive(lambda *_: [], effect=True)
+@primitive(lambda *_: [], effect=True, keeps=False)
 def print_values(x: torch.Tensor, title: str, style: dict[str, Any]) -> list[torch.Tensor]:
     values = x.float() if x.dtype == torch.bfloat16 else x
     print(PrintStyle(**style).format(values.numpy(force=True), f"{title}: " if title else ""), file=sys.stderr)

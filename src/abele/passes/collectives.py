@@ -16,8 +16,6 @@ from abele.ir import Grouping, TensorSpec, primitive
 REPLICA = "abele/replica"
 
 _replicas: ContextVar[tuple[int, Tensor | None]] = ContextVar("replicas", default=(1, None))
-#: While replicas run in lockstep: gives this replica's tensor to the others, and returns everyone's.
-meeting: ContextVar[Callable[[Tensor], Tensor] | None] = ContextVar("meeting", default=None)
 
 _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "add": lambda x: x.sum(0),
@@ -52,14 +50,11 @@ def replica_index() -> Tensor:
 
 @primitive(lambda x, count: TensorSpec((count, *x.shape), x.dtype), effect=True)
 def exchange(x: Tensor, count: int) -> Tensor:
-    """Every replica's `x`, stacked."""
-    meet = meeting.get()
-    if meet is None:
-        raise AbeleError(
-            "An operation between replicas ran outside a compiled step. "
-            "It cannot be used in a forward pass that reads tensor values and so runs as Python."
-        )
-    return meet(x)
+    """Every replica's `x`, stacked. A pass replaces it, so it never runs in a compiled step."""
+    raise AbeleError(
+        "An operation between replicas ran outside a compiled step. "
+        "It cannot be used in a forward pass that reads tensor values and so runs as Python."
+    )
 
 
 class _Exchange(torch.autograd.Function):

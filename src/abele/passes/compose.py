@@ -1,21 +1,32 @@
-"""Joining routines without tracing them again."""
+"""Making routines from others, without tracing them again."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
+from typing import Any
 
 from torch import fx
 
-from abele.ir import Routine
-from abele.ir.step import GRADIENT
+from abele.ir import Routine, bodies
 
 
-def renamed(routine: Routine, writes: Mapping[str, str]) -> Routine:
-    """The routine with some of its results going to other slots."""
-    return dataclasses.replace(routine, writes=tuple(writes.get(slot, slot) for slot in routine.writes))
+def renamed(routine: Routine, writes: Mapping[str, str], reads: Mapping[str, str] | None = None) -> Routine:
+    """The routine with some of its slots under other names."""
+    return dataclasses.replace(
+        routine,
+        reads=tuple((reads or {}).get(slot, slot) for slot in routine.reads),
+        writes=tuple(writes.get(slot, slot) for slot in routine.writes),
+    )
 
 
-def chain(name: str, *routines: Routine) -> Routine:
-    """One routine that does the work of these in order. Gradients pass between them and are not written."""
+def emit(graph: fx.Graph, origin: fx.Node, target: Callable[..., Any], spec: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A new node, which has the user's line of `origin`."""
+    node = graph.create_node("call_function", target, args, kwargs, name=target.__name__.split(".")[0].strip("_"))
+    node.meta.update(spec=spec, line=origin.meta.get("line"))
+    return node
+
+
+def chain(name: str, routines: list[Routine], passing: Container[str]) -> Routine:
+    """One routine that does the work of these in order. The `passing` slots go from one to another, and no further."""
     graph = fx.Graph()
     values: dict[str, fx.Node] = {}
     reads: list[str] = []
@@ -34,7 +45,7 @@ def chain(name: str, *routines: Routine) -> Routine:
             if node.op == "call_function":
                 copies[node] = graph.node_copy(node, copies.__getitem__)
         values |= {slot: copies[node] for slot, node in routine.write_nodes.items()}
-    writes = tuple({slot: None for routine in routines for slot in routine.writes if not slot.startswith(GRADIENT)})
+    writes = tuple({slot: None for routine in routines for slot in routine.writes if slot not in passing})
     graph.output(tuple(values[slot] for slot in writes))
     return Routine(name, graph, tuple(reads), writes)
 
@@ -43,6 +54,5 @@ def all_nodes(routine: Routine) -> Iterator[fx.Node]:
     """The routine's nodes, and those of the routines that its control flow calls."""
     for node in routine.graph.nodes:
         yield node
-        for argument in (*node.args, *node.kwargs.values()):
-            if isinstance(argument, Routine):
-                yield from all_nodes(argument)
+        for body in bodies(node):
+            yield from all_nodes(body)

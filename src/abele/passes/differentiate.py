@@ -1,7 +1,7 @@
 """The forward and backward pass over one micro-batch, as a function of slots."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain
 
 import torch
@@ -11,10 +11,9 @@ from abele.errors import AbeleError, Untraceable
 from abele.ir import CHANGED, RANDOM_KEY, Model, Result, Routine, StepConfig, Tensors, TensorSpec
 from abele.ir.memory import Block
 from abele.ir.step import GRADIENT, INPUT, OUTPUT, STATE
-from abele.ops import recompute
 from abele.optim import OptimizerSpec, scaling
-from abele.passes.collectives import REPLICA, exchange, replicas
-from abele.passes.compose import all_nodes, renamed
+from abele.passes.collectives import REPLICA, replicas
+from abele.passes.compose import renamed
 from abele.trace import Contact, trace
 
 
@@ -32,8 +31,6 @@ class MicroStep:
     #: The same step as Python, and why it has no routine.
     function: "_Step | None" = None
     untraceable: str = ""
-    #: The routine after each pass so far.
-    stages: dict[str, Routine] = field(default_factory=dict)
     #: The state that shares memory.
     blocks: Sequence[Block] = ()
 
@@ -42,11 +39,7 @@ class MicroStep:
         """From the routine that differentiation gave."""
         trained = [name for name in _named(routine.writes, GRADIENT) if name != scaling.HISTOGRAM]
         written = _named(routine.writes, STATE)
-        return cls(trained, written, recompute(routine), scale_limit, stages={"differentiate": routine})
-
-    @property
-    def has_collectives(self) -> bool:
-        return self.routine is not None and any(node.target is exchange for node in all_nodes(self.routine))
+        return cls(trained, written, routine, scale_limit)
 
     @property
     def outputs(self) -> dict[str, TensorSpec]:

@@ -1,7 +1,7 @@
-"""Device state, the loop over micro-batches, replicas and saved files."""
+"""Device state, a call, instances and saved files."""
 
 from abele.runtime.distributed import device
 from abele.runtime.engine import Engine
-from abele.runtime.report import Report, report, stages
+from abele.runtime.report import Profile, Report, configure, profile, report, stages
 
-__all__ = ["Engine", "Report", "device", "report", "stages"]
+__all__ = ["Engine", "Profile", "Report", "configure", "device", "profile", "report", "stages"]

@@ -3,6 +3,7 @@
 import atexit
 import itertools
 import os
+import re
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -37,17 +38,17 @@ def place() -> Place:
     return Place(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
 
 
-def device() -> torch.device:
-    """The device that ABELE_DEVICE asks for. Each process on a host takes its own GPU."""
-    name = os.environ.get("ABELE_DEVICE") or "cpu"
-    if name not in ("cpu", "cuda"):
-        raise AbeleError(f"ABELE_DEVICE is {name!r}. Set it to cpu or cuda.")
+def device(chosen: str | torch.device | None = None) -> torch.device:
+    """The chosen device, or else the one that ABELE_DEVICE asks for. Each process on a host takes its own GPU."""
+    source, name = ("The device", str(chosen)) if chosen else ("ABELE_DEVICE", os.environ.get("ABELE_DEVICE") or "cpu")
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
+        raise AbeleError(f"{source} is {name!r}. Set it to cpu or cuda.")
     if name == "cpu":
         return torch.device("cpu")
-    index = int(os.environ.get("LOCAL_RANK", 0))
+    index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
     if index >= torch.cuda.device_count():
         raise AbeleError(
-            f"ABELE_DEVICE is cuda and this process needs GPU {index}, but PyTorch finds {torch.cuda.device_count()}. "
+            f"{source} is cuda and this process needs GPU {index}, but PyTorch finds {torch.cuda.device_count()}. "
             "Set it to cpu, or start at most one process for each GPU."
         )
     return torch.device("cuda", index)

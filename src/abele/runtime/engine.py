@@ -1,45 +1,46 @@
 """The engine under both front ends."""
 
 import dataclasses
-import os
 import threading
 import time
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from abele import backends
+from abele.backends.interface import Backend, Event, Executable, Options
+from abele.backends.interrupts import InterruptGuard
 from abele.errors import AbeleError
-from abele.ir import Model, Routine, StepConfig, Tensors, TensorSpec
-from abele.ir.step import ACCUM, GRADIENT, STATE
+from abele.ir import Model, StepConfig, Tensors
+from abele.ir.program import Stream
+from abele.ir.step import ACCUM, STATE
 from abele.optim import OptimizerSpec
 from abele.optim.inplace import native_saving
 from abele.optim.plan import Plan
+from abele.passes import pipeline
 from abele.passes.collectives import check_grouping
-from abele.passes.compose import chain
 from abele.passes.differentiate import MicroStep, Tracer
-from abele.passes.update import accumulate, reduce, update
+from abele.passes.draft import Draft
+from abele.passes.lockstep import exchanges
+from abele.passes.streams import MOMENTS, TIMES, watched
 from abele.runtime import distributed
-from abele.runtime.interrupts import InterruptGuard
-from abele.runtime.loop import Loop
-from abele.runtime.outputs import Deliver
-from abele.runtime.report import MESSAGES, UPDATES, Report, peak_bytes
-from abele.runtime.runners import Native, Python, Replay, Runner
+from abele.runtime.call import Call, Deliver, Fetch, moments
+from abele.runtime.report import Report, departures
+from abele.runtime.settings import Settings
 from abele.runtime.state import DeviceState
-from abele.runtime.timeline import Timeline
-
-T = TypeVar("T")
 
 
-def chosen_backend() -> str:
-    name = os.environ.get("ABELE_BACKEND") or "auto"
-    if name not in ("auto", "native", "replay"):
-        raise AbeleError(f"ABELE_BACKEND is {name!r}. Set it to auto, native or replay.")
-    return name
+@dataclasses.dataclass
+class _Compiled:
+    backend: Backend
+    executable: Executable
+    streams: Mapping[str, Stream]
+    #: How long it has run.
+    seconds: float = 0.0
 
 
 class Engine:
@@ -56,7 +57,7 @@ class Engine:
         if config.distributed and self.place.size == 1:
             config = dataclasses.replace(config, distributed=False)
         self.config, self.inputs, self.optimizer = config, dict(model.inputs), optimizer
-        self.device, self.backend = distributed.device(), chosen_backend()
+        self.settings = Settings.of(**config.settings)
         #: Rises whenever the state may have changed.
         self.version = 0
         #: How many micro-batches have been asked for, on all of this process's replicas together.
@@ -68,10 +69,16 @@ class Engine:
         #: The optimizer state of weights that are not being trained, kept on the host for when they are again.
         self._resting: dict[str, Tensors] = {}
         self._check(model.state)
-        self.timeline = Timeline(config, self.device)
+        self._compiled: _Compiled | None = None
+        self._events: list[Event] | None = None
+        self._times: tuple[Tensor, float, float] | None = None
         with self._own_tensors():
             self.step, first = (step, model.state) if step else self._trace(model.state, optimizer)
             self._lay_out(first, {})
+
+    @property
+    def device(self) -> torch.device:
+        return self.settings.device
 
     def _check(self, state: Tensors) -> None:
         config, total = self.config, self.config.replicas * self.place.size
@@ -80,7 +87,9 @@ class Engine:
                 raise AbeleError(f"The number of {what} must be at least 1, and is {getattr(config, what)}.")
         for mode in (config.output_mode, *config.output_modes.values()):
             if mode.kind == "every" and not 0 < mode.period <= config.iterations * config.accumulation:
-                raise AbeleError(f"An output's period must be between 1 and a call's micro-batches, not {mode.period}.")
+                raise AbeleError(
+                    f"Return period must be <= to the number of batches per step, and at least 1. It is {mode.period}."
+                )
         for name, grouping in config.input_groups.items():
             check_grouping(grouping, config.replicas, f"The input {name!r}")
         for name, grouping in config.state_groups.items():
@@ -144,11 +153,14 @@ class Engine:
                 step.scale_limit,
                 step.blocks,
             )
-            watched = any(watch.kind == "accum" for watch in config.watch.values())
-            state.install(plan, step.trained, batches > 1 or watched or bool(config.state_groups), apart=watched)
-        self._loop = Loop(step, state, self.inputs, config, self._seconds, self.timeline)
-        self._runner: Runner | None = None
-        self._passes: dict[str, Routine] = {}
+            apart = any(watch.kind == "accum" for watch in config.watch.values())
+            state.install(plan, step.trained, batches > 1 or apart or bool(config.state_groups), apart)
+        #: What one micro-batch gives. A forward pass that runs as Python has no fixed outputs.
+        self.outputs = step.outputs | (watched(self._draft()) if config.watch else {})
+        self._forget_the_program()
+
+    def _forget_the_program(self) -> None:
+        self._install(None)
         self._switch_at: float | None = None
         self._reason = "nothing has run yet"
 
@@ -168,47 +180,55 @@ class Engine:
         """The state that a call can change."""
         return list(dict.fromkeys([*self.step.trained, *self.step.written]))
 
-    @property
-    def outputs(self) -> dict[str, TensorSpec]:
-        """What one micro-batch gives. A forward pass that runs as Python has no fixed outputs."""
-        return self.step.outputs | {name: TensorSpec.of(read(0)) for name, read in self._loop.watched.items()}
-
     # Running
 
     def run(self, inputs: Tensors) -> Tensors:
         """Run one call. An input has the elements of [iterations, accumulation, replicas, *shape], in that order."""
-        return self._call(Loop.run, inputs)
+        return self._call(dict(inputs), None)
 
-    def run_stepwise(self, fetch: Callable[[str, int], Tensor], deliver: Deliver) -> None:
+    def run_stepwise(self, fetch: Fetch, deliver: Deliver) -> None:
         """Run one call, fetching each input when a replica needs it and delivering each output when it is due."""
-        self._call(Loop.run_stepwise, fetch, deliver)
+        self._call(fetch, deliver)
 
-    def _call(self, method: Callable[..., T], *arguments: Any) -> T:
-        with self.lock:
-            runner = self._runner
-            if isinstance(runner, Native) and self._joined and not torch.is_autocast_enabled(self.device.type):
-                return self._run(runner, method, arguments)
-            with self._own_tensors():
-                self._join()
-                return self._run(self._choose_runner(), method, arguments)
+    def _call(self, inputs: Tensors | Fetch, deliver: Deliver | None) -> Tensors:
+        # Entering all the modes takes longer than a small model runs.
+        is_plain = not (torch.is_inference_mode_enabled() or torch.is_autocast_enabled(self.device.type))
+        with self.lock, torch.no_grad() if is_plain else self._own_tensors():
+            self._join()
+            compiled, config, start = self._choose(), self.config, time.perf_counter()
+            self.version, self._calls, self._times = self.version + 1, self._calls + 1, None
+            self.micro_batches += config.iterations * config.accumulation * config.replicas
+            try:
+                call = Call(config, self.device, compiled.streams, self.outputs, inputs, deliver)
+                if deliver:
+                    self.state.stepwise.fill_(True)
+                compiled.executable.run(call.streams, call, self._events)
+                results = call.results()
+                self._times = (call.streams[TIMES], call.began, call.ended)
+                return results
+            except BaseException:
+                self.state.clear_accumulators()
+                raise
+            finally:
+                if deliver:
+                    self.state.stepwise.fill_(False)
+                compiled.seconds += time.perf_counter() - start
 
-    def _run(self, runner: Runner, method: Callable[..., T], arguments: tuple[Any, ...]) -> T:
-        start = time.perf_counter()
-        self.version += 1
-        self._calls += 1
-        self.micro_batches += self._loop.count * self.config.replicas
-        try:
-            return method(self._loop, runner, *arguments)
-        except BaseException:
-            runner.abandon()
-            raise
-        finally:
-            self._seconds[runner.name] += time.perf_counter() - start
+    def moments(self) -> dict[str, list[float]]:
+        """When the last call's micro-batches took and gave their tensors. Nothing, unless it ran to its end."""
+        if self._times and self.device.type != "cpu":
+            raise AbeleError("Micro-batches on a GPU are not timed one by one. Use abele.report(model) or a profiler.")
+        return moments(*self._times, self.config.output_mode) if self._times else {moment: [] for moment in MOMENTS}
 
     def _join(self) -> None:
         """Before the first call, connect to the other processes and start from the first one's weights."""
         if not self._joined:
-            if self.optimizer or self._loop.lockstep or self._loop.broadcast:
+            step = self.step
+            if (
+                self.optimizer
+                or (step.routine and exchanges(step.routine))
+                or (step.written and self.config.broadcast_buffers)
+            ):
                 distributed.join()
                 self._follow_the_first_process()
             self._joined = True
@@ -226,69 +246,95 @@ class Engine:
     def compile(self) -> None:
         """Get ready for the next call, compiling native code now if that call would."""
         with self._own_tensors():
-            self._choose_runner()
+            self._choose()
 
-    def _choose_runner(self) -> Runner:
+    def configure(self, settings: Settings) -> None:
+        with self._own_tensors():
+            before, self.settings = self.settings, settings
+            if settings.device != before.device:
+                self.trace_again()
+            elif settings != before:
+                self._forget_the_program()
+
+    def _draft(self) -> Draft:
+        return Draft(self.step, self.state, self.inputs, distributed)
+
+    def _compile(self, backend: Backend) -> _Compiled:
+        settings, config = self.settings, self.config
+        program = pipeline.build(self._draft(), {*settings.passes_off, *backend.skips}, settings.check)
+        options = Options(self.device, settings.threads, config.cache_dir, config.progress_bar)
+        return _Compiled(backend, backend.compile(program, options), program.streams)
+
+    def _install(self, compiled: _Compiled | None) -> None:
+        self._seconds, self._compiled = self._all_seconds(), compiled
+
+    def _all_seconds(self) -> defaultdict[str, float]:
+        seconds = self._seconds.copy()
+        if (compiled := self._compiled) and compiled.seconds:
+            for what, taken in {self._backend_name: compiled.seconds, **compiled.executable.seconds}.items():
+                seconds[what] += taken
+        return seconds
+
+    @property
+    def _backend_name(self) -> str:
+        return "python" if not self.traced else self._compiled.backend.name if self._compiled else "replay"
+
+    def _choose(self) -> _Compiled:
+        config = self.config
         if self._switch_at is None:
             self._switch_at, self._reason = self._when_to_go_native()
-        upcoming = self._loop.count * self.config.replicas
-        if not isinstance(self._runner, Native) and self.micro_batches + upcoming >= self._switch_at:
+        if self.micro_batches + config.iterations * config.accumulation * config.replicas >= self._switch_at:
             try:
                 with self._timed("compiling"):
-                    self._runner = Native(self._native_routines(), self.step, self.state, self.config)
-                if self.backend == "auto":
+                    compiled = self._compile(backends.compiling(self.device))
+                self._install(compiled)
+                if self.settings.backend == "auto":
                     self._reason = "enough steps have been asked for to pay for compiling"
             except Exception as error:
                 # Whatever went wrong, replay can go on, and a run that is hours old is worth more than its speed.
-                if self.backend == "native":
+                if self.settings.backend == "native":
                     raise
-                self._switch_at, self._reason = float("inf"), f"compiling failed: {error}"
+                self._reason = f"compiling failed: {error}"
                 warnings.warn(f"Abele cannot build native code and goes on with replay: {error}", stacklevel=2)
-        if self._runner is None:
-            self._runner = (Replay if self.traced else Python)(self.step, self.state)
-        return self._runner
+            self._switch_at = float("inf")
+        self._compiled = self._compiled or self._compile(backends.replaying())
+        return self._compiled
+
+    def _why_not_native(self) -> str:
+        if not self.step.routine:
+            return f"the forward pass cannot be traced: {self.step.untraceable.rstrip('.')}"
+        return "floating-point exceptions are on, and each operation's result is checked" * self.config.float_checks
 
     def _when_to_go_native(self) -> tuple[float, str]:
         """After how many micro-batches, and why. It depends on the program alone, so that one seed gives one result."""
-        if not self.step.routine:
-            return float("inf"), f"the forward pass cannot be traced: {self.step.untraceable.rstrip('.')}"
-        if self.config.float_checks:
-            return float("inf"), "floating-point exceptions are on, and each operation's result is checked"
-        if self.backend != "auto":
-            return 0 if self.backend == "native" else float("inf"), f"ABELE_BACKEND is {self.backend}"
-        from abele.backends.native import estimate
-
-        cost, saving = estimate(self.step.routine)
-        if self.state.plan:
-            saving += native_saving(self.state.plan, self.state.shared) / (
-                self.config.accumulation * self.config.replicas
-            )
+        backend, config, plan = self.settings.backend, self.config, self.state.plan
+        if not self.step.routine or config.float_checks:
+            return float("inf"), self._why_not_native()
+        if backend != "auto":
+            return 0 if backend == "native" else float("inf"), f"{self.settings.source} is {backend}"
+        cost, saving = backends.compiling(self.device).estimate(self.step.routine)
+        saving += native_saving(plan, self.state.shared) / (config.accumulation * config.replicas) if plan else 0
         if saving <= 0:
             return float("inf"), "native code would be no faster"
         return cost / saving, f"compiling pays only after {cost / saving:.0f} micro-batches"
 
-    def _later_passes(self) -> dict[str, Routine]:
-        """The routines that follow the micro-batch's. Replay does without them, so they are traced on demand."""
-        routine, state = self.step.routine, self.state
-        if routine and state.plan and not self._passes:
-            specs = routine.specs
-            gradients = {slot.removeprefix(GRADIENT): specs[slot] for slot in specs if slot.startswith(GRADIENT)}
-            passes = {}
-            if state.buckets:
-                passes["accumulate"] = accumulate(gradients, self.device)
-                gradients = {name: TensorSpec.of(total) for name, total in state.accumulators.items()}
-                passes["reduce"] = reduce(gradients, self.device)
-            slots = {slot: TensorSpec.of(t) for slot, t in state.shared.items() if not slot.startswith(ACCUM)}
-            self._passes = passes | {"update": update(state.plan, slots, gradients, self.device)}
-        return self._passes
-
-    def _native_routines(self) -> list[Routine]:
-        assert self.step.routine
-        passes = self._later_passes()
-        if "accumulate" not in passes:
-            return [chain("step", self.step.routine, *passes.values())]
-        micro = chain("micro_batch", self.step.routine, passes["accumulate"])
-        return [micro, chain("update", passes["reduce"], passes["update"])]
+    @contextmanager
+    def profiling(self) -> Iterator[list[Event]]:
+        """Calls inside run as native code, whatever runs the others, and add their kernels to the list."""
+        if reason := self._why_not_native():
+            raise AbeleError(f"There is no native code to profile, because {reason}. Use torch.profiler.")
+        with self.lock:
+            with self._own_tensors():
+                usual, backend = self._choose(), backends.compiling(self.device)
+                switch_at, self._switch_at = self._switch_at, float("inf")
+                self._compiled = compiled = usual if usual.backend is backend else self._compile(backend)
+            self._events = events = list[Event]()
+            try:
+                yield events
+            finally:
+                self._events = None
+                if self._compiled is compiled:
+                    self._compiled, self._switch_at = usual, switch_at
 
     @property
     def stages(self) -> dict[str, str]:
@@ -296,31 +342,24 @@ class Engine:
         with self._own_tensors():
             if not self.step.routine:
                 return {}
-            routines = self.step.stages | {"recompute": self.step.routine} | self._later_passes()
-            stages = {name: str(routine) for name, routine in routines.items()}
-            if isinstance(self._runner, Native):
-                for routine, executable in zip(self._native_routines(), self._runner.executables, strict=True):
-                    stages[f"{routine.name}: merge"] = str(routine)
-                    stages |= {f"{routine.name}: {name}": text for name, text in executable.stages.items()}
-            return stages
+            stages, compiled = {"differentiate": str(self.step.routine)}, self._compiled
+            skips = (compiled.backend if compiled else backends.replaying()).skips
+            pipeline.build(self._draft(), {*self.settings.passes_off, *skips}, False, stages)
+            return stages | dict(compiled.executable.stages if compiled else {})
 
     def report(self) -> Report:
         with self.lock:
-            state, runner = self.state, self._runner
+            state, compiled = self.state, self._compiled
             held = {id(t): (slot, t) for slots in (*state.replicas, state.shared) for slot, t in slots.items()}
             families = {"weights and buffers": STATE, "optimizer state": "optimizer/", "accumulators": ACCUM}
             memory = {
                 what: sum(tensor.nbytes for slot, tensor in held.values() if slot.startswith(family))
                 for what, family in families.items()
             }
-            if isinstance(runner, Native):
-                micro, *rest = (executable.memory for executable in runner.executables)
-                memory["native scratch"] = micro * self.config.replicas + sum(rest)
-            elif self.step.routine:
-                memory["intermediates"] = peak_bytes(self.step.routine)
-            name = runner.name if runner else "replay" if self.traced else "python"
-            seconds = dict(sorted(self._seconds.items(), key=lambda entry: entry[0] in (UPDATES, MESSAGES)))
-            return Report(name, self._reason, str(self.device), self._calls, seconds, memory)
+            memory |= compiled.executable.memory if compiled else {}
+            outside = departures(compiled.executable.departures, compiled.seconds) if compiled else []
+            seconds = dict(sorted(self._all_seconds().items(), key=lambda entry: entry[0].startswith("of which")))
+            return Report(self._backend_name, self._reason, str(self.device), self._calls, seconds, memory, outside)
 
     # State
 
@@ -332,8 +371,8 @@ class Engine:
         def write() -> None:
             self.version += 1
             self.state.write(values)
-            if self._runner and not values.keys() <= set(self.written):
-                self._runner.refresh()
+            if self._compiled and not values.keys() <= set(self.written):
+                self._compiled.executable.refresh()
 
         with self._own_tensors(), InterruptGuard() as guard:
             guard.whole(write)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, fx
 
 from abele.errors import AbeleError
-from abele.ir import PRIMITIVES, Primitive, Routine, Tensors, TensorSpec, constant, spec_of
+from abele.ir import PRIMITIVES, Primitive, Routine, Tensors, TensorSpec, interpret, spec_of
+from abele.ops.parts import write_part
 from abele.torch_compat.schemas import OpOverload, named_arguments
 from abele.trace import trace
 from abele.trace.frame import spec_tree
@@ -130,17 +131,14 @@ def decode(data: dict[str, Any], tensors: Tensors, device: torch.device) -> Rout
 
 def _find_specs(routine: Routine, slots: Tensors) -> Tensors:
     """Native code trusts the shape of every node, so shapes are worked out here and never taken from a file."""
-    values: dict[fx.Node, Any] = {node: slots[slot] for slot, node in routine.read_nodes.items()}
-    for node in routine.graph.nodes:
-        if node.op == "call_function":
-            args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-            values[node] = args[0] if node.target is constant else node.target(*args, **kwargs)
-            node.meta["spec"] = spec_tree(values[node])
+    for node, value in interpret(routine.graph.nodes, {n: slots[s] for s, n in routine.read_nodes.items()}).items():
+        node.meta["spec"] = spec_tree(value)
     return {}
 
 
 def _primitive(name: str) -> Primitive:
-    if name not in PRIMITIVES:
+    # `write_part` may change its argument, and only a pass knows where that is safe.
+    if name not in PRIMITIVES or name == write_part.name:
         raise AbeleError(f"The saved graph uses the operation {name!r}, which this Abele does not have. Upgrade Abele.")
     return PRIMITIVES[name]
 

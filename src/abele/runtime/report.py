@@ -1,17 +1,27 @@
-"""What an engine tells its user about itself."""
+"""What a compiled model tells its user about itself, and how the user sets it up."""
 
-import itertools
-import operator
-from dataclasses import dataclass
+import dataclasses
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from torch import fx
-
+from abele.backends.interface import Event, Part
 from abele.errors import AbeleError
-from abele.ir import Routine, TensorSpec, constant, spec_of
+from abele.runtime.settings import Settings
 
-#: Parts of the time spent running. Native code that accumulates nothing has no update apart from the rest.
-UPDATES, MESSAGES = "of which updates", "of which messages"
+
+@dataclass(frozen=True)
+class Departure:
+    """Something that native code comes back to Python for."""
+
+    name: str
+    reason: str
+    line: str
+    #: Of the time that native code has run, from 0 to 1.
+    share: float
 
 
 @dataclass(frozen=True)
@@ -27,50 +37,111 @@ class Report:
     seconds: dict[str, float]
     #: Bytes by purpose. "intermediates" is an estimate of the most that one micro-batch holds at once.
     memory: dict[str, int]
+    #: The slowest comes first.
+    outside_native: list[Departure] = field(default_factory=list)
 
     def __str__(self) -> str:
         lines = [f"Backend: {self.backend} on {self.device}, because {self.reason}.", f"Calls: {self.calls}", "Time:"]
         lines += [f"  {what:<22}{seconds:>10.3f} s" for what, seconds in self.seconds.items()]
         lines += ["Memory:", *(f"  {what:<22}{size / 2**20:>10.3f} MiB" for what, size in self.memory.items())]
+        lines += ["Outside native code:"] * bool(self.outside_native)
+        lines += [
+            f"  {d.share:>6.1%}  {d.name}{f' at {d.line}' * bool(d.line)}: {d.reason}" for d in self.outside_native
+        ]
         return "\n".join(lines)
 
 
-def peak_bytes(routine: Routine) -> int:
-    """The most memory that the routine's own tensors take at once, if each is freed after its last use."""
-    owners: dict[fx.Node, fx.Node] = {}
-    freed_after: dict[fx.Node, fx.Node] = {}
-    for node in routine.graph.nodes:
-        sources = node.all_input_nodes
-        shares = node.target is operator.getitem or getattr(node.target, "is_view", False)
-        owners[node] = owners[sources[0]] if shares else node
-        freed_after |= dict.fromkeys((owners[node], *(owners[source] for source in sources)), node)
-    change = dict.fromkeys(routine.graph.nodes, 0)
-    for owner, last in freed_after.items():
-        if owner.op == "call_function" and owner.target is not constant:
-            change[owner] += (size := _bytes(spec_of(owner)))
-            if last.op != "output":
-                change[last.next] -= size
-    return max(itertools.accumulate(change.values()))
+def departures(parts: Iterable[Part], seconds: float) -> list[Departure]:
+    """One for each op and line."""
+    totals: dict[tuple[str, str, str], float] = {}
+    for part in parts:
+        totals[part.name, part.reason, part.line] = totals.get((part.name, part.reason, part.line), 0) + part.seconds
+    found = [Departure(*key, total / seconds if seconds else 0.0) for key, total in totals.items()]
+    return sorted(found, key=lambda departure: -departure.share)
 
 
-def _bytes(spec: Any) -> int:
-    return spec.numel * spec.dtype.itemsize if isinstance(spec, TensorSpec) else sum(map(_bytes, spec or ()))
+class Profile:
+    """Where the time of one call went. Printing it gives a table."""
+
+    def __init__(self, events: list[Event], result: Any) -> None:
+        self.events, self.result = events, result
+        parts = {id(event.part): dataclasses.replace(event.part, runs=0, seconds=0.0) for event in events}
+        for part, start, end in events:
+            parts[id(part)].runs += 1
+            parts[id(part)].seconds += end - start
+        #: The slowest comes first.
+        self.kernels = sorted(parts.values(), key=lambda part: -part.seconds)
+        self.seconds = sum(part.seconds for part in self.kernels)
+
+    def table(self, rows: int | None = None) -> str:
+        lines = [f"{'share':>6} {'ms':>9} {'runs':>7} {'rate':>15}  kernel and line"]
+        for part in self.kernels[:rows]:
+            figures = f"{part.seconds / self.seconds:>6.1%} {part.seconds * 1e3:>9.3f} {part.runs:>7}"
+            lines.append(f"{figures} {_rate(part, part.seconds / part.runs):>15}  {part.name}  {part.line}".rstrip())
+        return "\n".join(lines)
+
+    def __str__(self) -> str:
+        return self.table()
+
+    def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write a file for Perfetto or chrome://tracing."""
+        first = min((event.start for event in self.events), default=0.0)
+        events = [
+            {"name": part.name, "cat": "python" if part.reason else "native", "ph": "X", "pid": 0, "tid": 0}
+            | {"ts": (start - first) * 1e6, "dur": (end - start) * 1e6}
+            | {"args": {"line": part.line, "rate": _rate(part, end - start)}}
+            for part, start, end in self.events
+        ]
+        Path(path).write_text(json.dumps({"traceEvents": events}), "utf-8")
 
 
-def engine_of(model: Any) -> Any:
-    if not hasattr(model, "_abele_engine"):
+def _rate(part: Part, seconds: float) -> str:
+    amount, unit = (part.flops, "GFLOP/s") if part.flops else (part.bytes, "GB/s")
+    return f"{amount / seconds / 1e9:.1f} {unit}" if amount and seconds else ""
+
+
+def _engine_of(model: Any, compiled: bool = True) -> Any:
+    if not hasattr(type(model), "_abele_engine"):
         raise AbeleError(f"Expected a poptorch training or inference model or a popart session, not {type(model)}.")
     engine = model._abele_engine()
-    if engine is None:
+    if engine is None and compiled:
         raise AbeleError("The model has not been compiled yet. Call it once, or call compile() or prepareDevice().")
     return engine
 
 
 def report(model: Any) -> Report:
     """Describe a compiled `poptorch` model or `popart` session."""
-    return engine_of(model).report()
+    return _engine_of(model).report()
 
 
 def stages(model: Any) -> dict[str, str]:
     """The program of a compiled `poptorch` model or `popart` session after each pass, as text."""
-    return engine_of(model).stages
+    return _engine_of(model).stages
+
+
+def profile(model: Any, *inputs: Any, **named: Any) -> Profile:
+    """Make one call in native code, and time each kernel. A training model trains. A session takes its `stepio`."""
+    if _engine_of(model, compiled=False) is None:
+        model.compile(*inputs, **named)
+    with _engine_of(model).profiling() as events:
+        return Profile(events, (model if callable(model) else model.run)(*inputs, **named))
+
+
+def configure(
+    model: Any,
+    *,
+    backend: str | None = None,
+    device: Any = None,
+    threads: int | None = None,
+    passes_off: Iterable[str] | None = None,
+) -> Any:
+    """Set how one `poptorch` model or `popart` session runs, whatever the environment says, and return it."""
+    engine = _engine_of(model, compiled=False)
+    off = passes_off if passes_off is None or isinstance(passes_off, str) else tuple(passes_off)
+    given = {"backend": backend, "device": device, "threads": threads, "passes_off": off}
+    chosen = model._abele_settings | {name: value for name, value in given.items() if value is not None}
+    settings = Settings.of(**chosen)
+    if engine:
+        engine.configure(settings)
+    model._abele_settings = chosen
+    return model

@@ -16,6 +16,7 @@ from abele.ir import Grouping, Model, OutputMode, Result, StepConfig, Tensors, T
 from abele.optim import OptimizerSpec
 from abele.optim.plan import real
 from abele.passes.differentiate import MicroStep
+from abele.passes.lockstep import exchanges
 from abele.runtime import portable
 from abele.runtime.distributed import device, place
 from abele.runtime.engine import Engine
@@ -24,7 +25,7 @@ from abele.runtime.files import PathLike, atomic_write, read_container, write_co
 __all__ = ["Saved", "atomic_write", "load", "save"]
 
 #: These settings belong to the machine that runs a model, and are not saved with it.
-_LOCAL = ("cache_dir", "progress_bar")
+_LOCAL = ("cache_dir", "progress_bar", "settings")
 #: A tensor whose name starts with this holds pairs of real and imaginary parts.
 _COMPLEX = "complex"
 
@@ -45,7 +46,7 @@ def save(
 
     with engine.lock:
         try:
-            routine = engine.step.stages.get("differentiate")
+            routine = engine.step.routine
             graph = routine and portable.encode(routine, lambda constant: store(constant.clone()))
         except portable.NotPortable:
             graph = None
@@ -156,12 +157,13 @@ class Saved:
                 f"{self.path} holds no graph, because its model calls Python code as it runs. "
                 "Build the same model, and load the file into it."
             )
-        with _understood(self.path), torch.autocast(device().type, enabled=False):
-            routine = portable.decode(self._manifest["graph"], self._tensors, device())
+        target = device(config.settings.get("device"))
+        with _understood(self.path), torch.autocast(target.type, enabled=False):
+            routine = portable.decode(self._manifest["graph"], self._tensors, target)
             step = MicroStep.of(routine, self._manifest["scale_limit"])
         saved = self.config.replicas * self._manifest["processes"]
         present = config.replicas * (place().size if config.distributed else 1)
-        if step.has_collectives and present != saved:
+        if exchanges(routine) and present != saved:
             raise AbeleError(f"{self.path} has operations between {saved} replicas, and this run has {present}.")
         return step
 

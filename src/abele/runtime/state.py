@@ -48,6 +48,8 @@ class DeviceState:
                 tensor = self.shared[STATE + copy]
                 slots[STATE + name] = tensor.clone() if name in self.private and copy in taken else tensor
                 taken.add(copy)
+        #: Whether the call that is running takes its inputs, and gives its outputs, one micro-batch at a time.
+        self.stepwise = torch.tensor(False)
         self.plan: Plan | None = None
         self.trained: list[str] = []
         #: Flat tensors that hold all the accumulators, so that few messages reduce them. One list for each owner.

@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map
 
-__all__ = ["OpOverload", "tree_leaves", "tree_map"]
+__all__ = ["OpOverload"]
 
 
 @functools.cache

@@ -11,7 +11,8 @@ from torch import fx
 
 from abele.collector import collector_paused
 from abele.errors import Untraceable
-from abele.ir import RANDOM_KEY, Routine, TensorSpec, constant
+from abele.ir import RANDOM_KEY, Routine, TensorSpec, interpret
+from abele.ir.routine import call
 from abele.torch_compat.fake import fake_tensors, reads_memory
 from abele.torch_compat.generator import start_marked_stream
 from abele.torch_compat.kernel_choice import generic_kernels
@@ -86,8 +87,6 @@ def trace(
         line = next(storage.contents.meta.get("line", "") for _, storage in recorder.constants if storage.version)
         raise Untraceable("it changes in place a tensor that is not an input, a parameter or a buffer", line)
     routine.set_writes(routine.write_nodes | (left if contact else {}))
-    for node in routine.graph.nodes:
-        node.meta.pop("value", None)
     return routine
 
 
@@ -145,14 +144,14 @@ def inline(routine: Routine, slots: Mapping[str, torch.Tensor]) -> Tensors:
     """Run `routine` op by op. Within a trace, that records it again, with the lines that it came from."""
     recorder = current_recorder()
     recorded: Any = recorder.frame.graph.nodes if recorder else []
-    values: dict[fx.Node, Any] = {node: slots[slot] for slot, node in routine.read_nodes.items()}
-    for node in routine.graph.nodes:
-        if node.op == "call_function":
-            args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-            last = next(iter(reversed(recorded)), None)
-            values[node] = args[0] if node.target is constant else node.target(*args, **kwargs)
-            for new in reversed(recorded):
-                if new is last or not node.meta.get("line"):
-                    break
-                new.meta["line"] = node.meta["line"]
+
+    def apply(node: fx.Node, args: Any, kwargs: Any) -> Any:
+        last, result = next(iter(reversed(recorded)), None), call(node, args, kwargs)
+        for new in reversed(recorded):
+            if new is last or not node.meta.get("line"):
+                break
+            new.meta.update(line=node.meta["line"], updates=new.meta.get("updates") or node.meta.get("updates"))
+        return result
+
+    values = interpret(routine.graph.nodes, {node: slots[slot] for slot, node in routine.read_nodes.items()}, apply)
     return {slot: values[node] for slot, node in routine.write_nodes.items()}

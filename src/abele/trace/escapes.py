@@ -10,9 +10,9 @@ from torch import Tensor, fx
 
 from abele.errors import Untraceable
 from abele.ir import evaluate
+from abele.ir.trees import map_leaves
 from abele.torch_compat.fake import become_real, is_fake, storage_id
 from abele.torch_compat.modes import no_modes
-from abele.torch_compat.schemas import tree_map
 from abele.trace.memory import Layout
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ def on_another_thread(recorder: "Recorder", op: Any, args: Any, kwargs: Any) -> 
         return _values(recorder, [_node(recorder, value)])[0] if is_fake(value) else value
 
     with no_modes():
-        return op(*tree_map(real, args), **tree_map(real, kwargs))
+        return op(*map_leaves(real, args), **map_leaves(real, kwargs))
 
 
 def make_real(recorder: "Recorder") -> dict[str, fx.Node]:

@@ -9,14 +9,14 @@ from torch import fx
 
 from abele.errors import Untraceable
 from abele.ir import Routine, TensorSpec, has_effect
+from abele.ir.trees import map_leaves
 from abele.torch_compat.fake import storage_id
 from abele.trace.memory import Layout, Storage
 
 
 def spec_tree(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [spec_tree(item) for item in value]
-    return TensorSpec.of(value) if isinstance(value, torch.Tensor) else None
+    specs = map_leaves(lambda leaf: TensorSpec.of(leaf) if isinstance(leaf, torch.Tensor) else None, value)
+    return list(specs) if type(specs) is tuple else specs
 
 
 class Frame:
@@ -76,9 +76,11 @@ class Frame:
         return storage.read(layout, self.emit)
 
     def write(self, tensor: torch.Tensor, value: fx.Node) -> None:
-        if storage_id(tensor) not in self.storages or id(tensor) not in self._tensors:
-            self.node(tensor)
-        self.storages[storage_id(tensor)].write(tensor, value, self.emit)
+        before, storage = self.node(tensor), self.storages[storage_id(tensor)]
+        storage.write(tensor, value, self.emit)
+        if storage.contents is not value and value.args[:1] == (before,):
+            # The value is an op on the very view that it replaces.
+            storage.contents.meta["updates"] = True
 
     def _capture(self, tensor: torch.Tensor, storage: Storage | None) -> fx.Node:
         if not self.nested:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from abele.ir import TensorSpec, primitive
+from abele.ir.trees import map_leaves
 from abele.torch_compat.modes import active_modes
 
 _MASK = 2**64 - 1
@@ -51,6 +52,8 @@ def uniform(key: torch.Tensor, site: int, shape: Sequence[int]) -> torch.Tensor:
 @primitive()
 def seeded(key: torch.Tensor, site: int, op: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call one of torch's random ops with its generator seeded from the key, and leave the generator as it was."""
+    # An op fills its argument in the order of memory, which differs between backends.
+    args = map_leaves(torch.Tensor.contiguous, args, torch.Tensor)
     on_gpu = key.device.type == "cuda"
     generator = torch.cuda.default_generators[key.device.index] if on_gpu else torch.default_generator
     with GENERATOR_LOCK:

@@ -8,7 +8,8 @@ import torch
 from torch import fx
 
 from abele.errors import Untraceable
-from abele.ir import RANDOM_KEY, Primitive, TensorSpec, constant, primitive
+from abele.ir import RANDOM_KEY, Primitive, TensorSpec, ancestors, constant, interpret, primitive
+from abele.ir.trees import leaves, map_leaves
 from abele.torch_compat.autograd_order import next_node_number, running_node_number
 from abele.torch_compat.fake import is_fake, lacks_shape_rule, reads_memory, storage_id
 from abele.torch_compat.generator import is_marked
@@ -49,20 +50,11 @@ def on_copies(op: OpOverload, /, *args: Any, **kwargs: Any) -> list[Any]:
 
 
 def _map_tensors(function: Any, value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return function(value)
-    if type(value) in (list, tuple, torch.Size) or isinstance(value, fx.immutable_collections.immutable_list):
-        items = [_map_tensors(function, item) for item in value]
-        return tuple(items) if type(value) is tuple else items
-    if isinstance(value, dict):
-        return {key: _map_tensors(function, item) for key, item in value.items()}
-    return value
+    return map_leaves(function, value, torch.Tensor)
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:
-    found: list[torch.Tensor] = []
-    _map_tensors(found.append, value)
-    return found
+    return leaves(value, torch.Tensor)
 
 
 def _is_random(op: OpOverload, args: Any, kwargs: Any) -> bool:
@@ -88,6 +80,7 @@ class Recorder(DispatchMode):
         #: The other real tensors that were used, and every stand-in.
         self.constants: list[tuple[torch.Tensor, Storage]] = []
         self.made: list[weakref.ref[Any]] = []
+        self._values: dict[fx.Node, Any] = {}
         self._lines: dict[int | None, str] = {}
         self._silent = False
         self.open_frame()
@@ -151,7 +144,7 @@ class Recorder(DispatchMode):
             return emit(aten.full.default, spec, list(spec.shape), value, dtype=spec.dtype, device=result.device)
         if op in _RESHAPES:
             return emit(aten.reshape.default, spec, self.node(args[0]), list(spec.shape))
-        if op in (aten.alias.default, aten.detach.default):
+        if op in (aten.alias.default, aten.detach.default) or (op.overloadpacket is aten.to and result is args[0]):
             return self.node(args[0])
         return self._emit_call(op, _is_random(op, args, kwargs), spec, args, kwargs)
 
@@ -290,16 +283,11 @@ class Recorder(DispatchMode):
         goal = self.node(tensor)
         if not goal.meta.get("known"):
             return None
-        pending = [goal]
-        with no_modes(), torch.no_grad():
-            while pending:
-                node = pending[-1]
-                missing = [source for source in node.all_input_nodes if "value" not in source.meta]
-                pending += missing
-                if not missing and "value" not in pending.pop().meta:
-                    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta["value"])
-                    node.meta["value"] = node.target(*args, **kwargs)  # type: ignore[operator]
-        return goal.meta["value"]
+        missing = ancestors([goal], lambda node: node not in self._values)
+        if missing:
+            with no_modes(), torch.no_grad():
+                interpret(sorted(missing), self._values)
+        return self._values[goal]
 
     def random_key(self) -> torch.Tensor:
         if self.key is None:

@@ -1,8 +1,9 @@
-// Runs a table of kernels, over and over, on a team of threads. It is the same for every program.
+// Follows a table of kernels, jumps and stops, on a team of threads. It is the same for every program.
 
 #include <omp.h>
 #include <sched.h>
 #include <stdint.h>
+#include <string.h>
 #include <time.h>
 
 #include <algorithm>
@@ -15,13 +16,6 @@
 #endif
 
 typedef void (*Kernel)(char* const* buffers, int64_t begin, int64_t end);
-
-// Each thread's share of the tasks is cut into `parts`; with 0, the first thread does them all.
-// A step with no kernel is a check: the run stops there if the int32 that its argument points at is not zero.
-struct Step { Kernel kernel; int64_t tasks, parts, wait_first, first_argument, arguments; };
-
-// In run i an argument points at `bases[block] + i * strides[block] + offset`.
-struct Argument { int64_t block, offset; };
 
 enum { SPINS = 8000, MOST_HELPED = 4 };
 
@@ -72,78 +66,171 @@ static double now() {
   return (time.tv_sec * 1000000000ll + time.tv_nsec) / 1e9;
 }
 
-// When a run began, had its first pointers, was finished by the first thread, and was finished by all.
-struct Moments { double input, input_complete, output, output_complete; };
+// The operations of a row, in the order of `Op` in assembler.py. `r` is the registers, which hold counts and addresses.
+enum Op {
+  KERNEL,  // Call `a` on `b` tasks, with the `e` arguments from `d` on. Each thread's share is cut into `c` parts;
+           // with 0, the first thread does them all.
+  CHECK,   // Stop if the int32 at r[a] + b is not zero.
+  STOP,    // Go back to Python, which may resume at the next row.
+  ADD,     // r[a] = r[b] + c
+  POINT,   // r[a] = r[b] + r[c] / e * r[b + 1] + d
+  LOAD,    // r[a] = the number of `c` bytes, 1 or 8, at r[b] + d
+  STORE,   // The int64 at r[a] + d = r[b]
+  COPY,    // Copy `e` bytes to r[a] + b from r[c] + d, or zero them if `c` is negative.
+  BELOW,   // Go to row `c` if r[a] < r[b].
+  CALL,    // Go to row `c`, with the way back in r[a].
+  RETURN,  // Go to row r[a].
+  CLOCK,   // The double at r[a] + b = the time. With `c`, add the time since the double that follows it.
+  PAUSE,   // Stop if Python has waited long, so that Ctrl-C is noticed; but only if r[a] & b is 0.
+  LEAVE,   // Send the other threads away, until a kernel is shared again.
+};
 
-// Runs `steps[0 .. count)` for each run in `[first, last)`. Returns the check that failed, or -1.
-// With `seconds`, adds to it the time of each step. With `moments`, fills in those of each run.
-extern "C" int64_t run_steps(const Step* steps, int64_t count, const Argument* arguments, char* const* bases,
-                             const int64_t* strides, int64_t first, int64_t last, int64_t threads, double* seconds,
-                             Moments* moments) {
-  if (moments) moments[first].input = now();
+struct Row { int64_t op, wait_first, a, b, c, d, e; };
+struct Argument { int64_t base, offset; };
+struct Event { double row, start, end; };
+
+struct Machine {
+  const Row* rows;
+  const Argument* arguments;
+  int64_t* registers;
+  int64_t register_count, most_arguments, threads;
+  double patience;
+  // If there is room for events, each kernel adds one, and the run stops when there is no more.
+  Event* events;
+  int64_t event_room, event_count;
+  // The row to start at, and then the one that it stopped at.
+  int64_t at;
+};
+
+enum Exit { STOPPED, WANTS_TEAM, WANTS_NO_TEAM };
+
+struct alignas(64) Counter { std::atomic<int64_t> next{0}; };
+
+struct Team {
   Barrier barrier;
-  int64_t failed = -1;
-  const int64_t row = count + 8;  // A cache line lies between the threads' counters.
-  std::unique_ptr<std::atomic<int64_t>[]> claimed(threads > 1 ? new std::atomic<int64_t>[threads * row]() : nullptr);
-  int64_t most_arguments = 0;
-  for (int64_t s = 0; s < count; ++s) most_arguments = std::max(most_arguments, steps[s].arguments);
-  const int64_t pitch = most_arguments + 16;  // Cache lines lie between the threads' pointers too.
-  std::unique_ptr<char*[]> pointers(new char*[threads * pitch + 16]);
-  auto work = [&](int64_t thread, int64_t team) {
-    uint32_t goal = 0;
-    char** const buffers = &pointers[thread * pitch + 16];
-    const bool timing = moments && thread == 0;
-    for (int64_t run = first; run < last; ++run) {
-      if (run > first) {
-        if (team > 1) barrier.wait(goal += team);
-        if (timing) moments[run].input = moments[run - 1].output_complete = now();
-      }
-      for (int64_t s = 0; s < count; ++s) {
-        const Step& step = steps[s];
-        if (team > 1 && step.wait_first) barrier.wait(goal += team);
-        double start = seconds ? now() : 0;
-        if (thread == 0 || step.parts || !step.kernel) {
-          for (int64_t a = 0; a < step.arguments; ++a) {
-            const Argument& argument = arguments[step.first_argument + a];
-            buffers[a] = bases[argument.block] + run * strides[argument.block] + argument.offset;
-          }
-          if (timing && s == 0) moments[run].input_complete = now();
-          if (!step.kernel && *(int32_t*)buffers[0]) {
-            if (thread == 0) failed = s;
-            return;
+  Counter* claimed;
+  double deadline;
+  std::atomic<int64_t> last_pause{0};
+};
+
+// Every thread follows the rows by itself, with registers of its own, and all leave at the same one.
+static Exit follow(Machine& m, Team& team, int64_t* r, char** buffers, int64_t thread, int64_t size, bool alone) {
+  uint32_t goal = 0;
+  int64_t claims = 0, pauses = 0, events = m.event_count, at = m.at;
+  bool busy = false;  // Whether memory has been used since the threads last met.
+  auto meet = [&] {
+    if (size > 1) team.barrier.wait(goal += size);
+    busy = false;
+  };
+  auto leave = [&](Exit exit) {
+    if (size > 1) meet();  // All have read where to start.
+    if (thread == 0) m.at = at, m.event_count = events;
+    return exit;
+  };
+  for (;; ++at) {
+    const Row& row = m.rows[at];
+    if (row.wait_first && busy) meet();
+    switch (row.op) {
+      case KERNEL: {
+        if (row.c && alone && m.threads > 1) return leave(WANTS_TEAM);
+        const double start = m.event_room ? now() : 0;
+        busy = true;
+        if (thread == 0 || row.c) {
+          for (int64_t i = 0; i < row.e; ++i) {
+            const Argument& argument = m.arguments[row.d + i];
+            buffers[i] = (char*)(r[argument.base] + argument.offset);
           }
           auto do_part = [&](int64_t part, int64_t parts) {
-            step.kernel(buffers, step.tasks * part / parts, step.tasks * (part + 1) / parts);
+            Kernel(row.a)(buffers, row.b * part / parts, row.b * (part + 1) / parts);
           };
-          if (step.parts > 1 && team > 1) {
-            // Each thread starts on its own parts, then helps the others, whose cores may be slower.
-            const int64_t base = (run - first) * step.parts;
-            for (int64_t other = 0; other < team && other < MOST_HELPED; ++other) {
-              const int64_t owner = (thread + other) % team;
-              auto& counter = claimed[owner * row + s];
-              for (int64_t next = counter; next < base + step.parts;)
+          if (size == 1 || !row.c) Kernel(row.a)(buffers, 0, row.b);
+          else if (row.c == 1) do_part(thread, size);
+          else {
+            // Each thread starts on its own parts, then helps the others, whose cores may be slower. Nobody goes on to
+            // a later kernel's parts before a counter has passed all of this one's.
+            for (int64_t other = 0; other < size && other < MOST_HELPED; ++other) {
+              const int64_t owner = (thread + other) % size;
+              auto& counter = team.claimed[owner].next;
+              for (int64_t next = counter; next < claims + row.c;)
                 if (counter.compare_exchange_weak(next, next + 1))
-                  do_part(owner * step.parts + next - base, team * step.parts), ++next;
+                  do_part(owner * row.c + next - claims, size * row.c), ++next;
             }
-          } else if (step.kernel) do_part(thread, step.parts ? team : 1);
+            claims += row.c;
+          }
         }
-        if (seconds && team > 1) barrier.wait(goal += team);
-        if (seconds && thread == 0) seconds[s] += now() - start;
+        if (m.event_room) {
+          meet();
+          if (thread == 0) m.events[events] = {double(at), start, now()};
+          if (++events == m.event_room) return leave(STOPPED);
+        }
+        break;
       }
-      if (timing) moments[run].output = now();
-    }
-  };
-  if (threads == 1) work(0, 1);
-  else {
-    const unsigned callers = float_mode();
-#pragma omp parallel num_threads(threads)
-    {
-      const unsigned own = float_mode();
-      set_float_mode(callers);  // A result must not depend on which thread computes it.
-      work(omp_get_thread_num(), omp_get_num_threads());
-      set_float_mode(own);
+      case CHECK:
+        if (*(int32_t*)(r[row.a] + row.b)) return leave(STOPPED);
+        busy = true;
+        break;
+      case STOP: return leave(STOPPED);
+      case ADD: r[row.a] = r[row.b] + row.c; break;
+      case POINT: r[row.a] = r[row.b] + r[row.c] / row.e * r[row.b + 1] + row.d; break;
+      case LOAD:
+        r[row.a] = row.c == 8 ? *(int64_t*)(r[row.b] + row.d) : *(uint8_t*)(r[row.b] + row.d);
+        busy |= row.wait_first;
+        break;
+      case STORE:
+        if (thread == 0) *(int64_t*)(r[row.a] + row.d) = r[row.b];
+        busy = true;
+        break;
+      case COPY:
+        if (thread == 0 && row.c < 0) memset((char*)r[row.a] + row.b, 0, row.e);
+        else if (thread == 0) memcpy((char*)r[row.a] + row.b, (char*)r[row.c] + row.d, row.e);
+        busy = true;
+        break;
+      case BELOW: if (r[row.a] < r[row.b]) at = row.c - 1; break;
+      case CALL: r[row.a] = at + 1, at = row.c - 1; break;
+      case RETURN: at = r[row.a] - 1; break;
+      case CLOCK:
+        if (thread == 0) {
+          double* time = (double*)(r[row.a] + row.b);
+          time[0] = row.c ? time[0] + now() - time[1] : now();
+        }
+        break;
+      case PAUSE:
+        if (r[row.a] & row.b) break;
+        ++pauses;
+        if (thread == 0 && now() > team.deadline) team.last_pause = pauses;
+        meet();
+        if (team.last_pause == pauses) return leave(STOPPED);
+        break;
+      case LEAVE: if (!alone) return leave(WANTS_NO_TEAM); break;
     }
   }
-  if (moments) moments[last - 1].output_complete = now();
-  return failed;
+}
+
+// Runs from row `m->at` until one stops it. One thread starts, and a team joins it at the first kernel that is shared.
+extern "C" void drive(Machine* m) {
+  const double deadline = now() + m->patience;
+  const int64_t pitch = m->register_count + m->most_arguments + 16;  // Cache lines lie between the threads' own.
+  std::unique_ptr<int64_t[]> own(new int64_t[m->threads * pitch]);
+  auto buffers = [&](int64_t thread) { return (char**)&own[thread * pitch + m->register_count]; };
+  for (;;) {
+    Team one{{}, nullptr, deadline};
+    if (follow(*m, one, m->registers, buffers(0), 0, 1, true) == STOPPED) return;
+    std::unique_ptr<Counter[]> claimed(new Counter[m->threads]);
+    Team team{{}, claimed.get(), deadline};
+    const unsigned callers = float_mode();
+    Exit exit;
+#pragma omp parallel num_threads(m->threads)
+    {
+      const int64_t thread = omp_get_thread_num();
+      int64_t* r = &own[thread * pitch];
+      std::copy_n(m->registers, m->register_count, r);
+      const unsigned before = float_mode();
+      set_float_mode(callers);  // A result must not depend on which thread computes it.
+      const Exit reached = follow(*m, team, r, buffers(thread), thread, omp_get_num_threads(), false);
+      set_float_mode(before);
+      if (thread == 0) exit = reached;
+    }
+    std::copy_n(own.get(), m->register_count, m->registers);
+    if (exit == STOPPED) return;
+  }
 }

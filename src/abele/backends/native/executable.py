@@ -1,221 +1,243 @@
-"""A compiled routine, and running it on the caller's tensors."""
+"""A compiled program: running the driver on it, and doing what it comes back to Python for."""
 
 import ctypes
 import functools
 import itertools
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from importlib import resources
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from abele.backends.blame import blame
-from abele.backends.interface import MOMENTS, TIMES
+from abele.backends.interface import Event, Options, Part
+from abele.backends.interpreter import using_threads
+from abele.backends.interrupts import InterruptGuard
 from abele.backends.native import cache, memory
-from abele.backends.native.emit import Emitted
-from abele.backends.native.kernel import Dense, Guard, HostCall, Kernel, Step
+from abele.backends.native.assembler import Address, Assembler, Callback, Code
+from abele.backends.native.kernel import Dense, Guard
+from abele.backends.native.listing import part_of
+from abele.backends.native.scalar import Buffer
 from abele.errors import AbeleError
-from abele.ir import TensorSpec
+from abele.ir import Routine
+from abele.ir.program import Program, Row, Work
+from abele.ir.trees import leaves, map_leaves
 
-#: The first blocks of memory: scratch, what is kept from the set-up, and what the set-up alone needs.
-_SCRATCH, _KEPT, _SET_UP = range(3)
+#: Native code comes back to Python about this often, in seconds, so that Ctrl-C is noticed.
+_PATIENCE = 0.25
+_EVENTS_AT_ONCE = 4096
+
+
+class _Machine(ctypes.Structure):
+    _fields_ = [
+        *((name, ctypes.c_void_p) for name in ("rows", "arguments", "registers")),
+        *((name, ctypes.c_int64) for name in ("register_count", "most_arguments", "threads")),
+        ("patience", ctypes.c_double),
+        ("events", ctypes.c_void_p),
+        *((name, ctypes.c_int64) for name in ("event_room", "event_count", "at")),
+    ]
 
 
 @functools.cache
 def driver(folder: Path | None) -> Any:
     source = resources.files(__package__).joinpath("driver.cpp").read_text("utf-8")
-    function = cache.library(source, folder, ["-fopenmp"]).run_steps
-    pointer, number = ctypes.c_void_p, ctypes.c_int64
-    function.argtypes = [pointer, number, pointer, pointer, pointer, number, number, number, pointer, pointer]
-    function.restype = number
+    function = cache.library(source, folder, ["-fopenmp"]).drive
+    function.argtypes, function.restype = [ctypes.c_void_p], None
     return function
 
 
-class _Table(NamedTuple):
-    """Steps that run without coming back to Python, laid out as `driver.cpp` reads them."""
-
-    steps: Sequence[Step]
-    rows: ctypes.Array
-    arguments: ctypes.Array
-    parallel: bool
-
-
-def _numbers(values: Sequence[int]) -> ctypes.Array:
+def _numbers(values: list[int]) -> ctypes.Array:
     return (ctypes.c_int64 * len(values))(*values)
+
+
+def _tensor_at(address: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    if not (size := math.prod(shape) * dtype.itemsize):
+        return torch.empty(shape, dtype=dtype)
+    return torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=dtype).view(shape)
 
 
 class Executable:
     def __init__(
-        self,
-        steps: Sequence[Step],
-        emitted: Mapping[Any, Emitted],
-        library: ctypes.CDLL,
-        run_steps: Any,
-        specs: Mapping[str, TensorSpec],
-        stages: Mapping[str, str],
+        self, program: Program, code: Mapping[Routine, Code], options: Options, stages: dict[str, str]
     ) -> None:
-        self.specs, self.stages, self.run_steps, self._library = specs, stages, run_steps, library
-        set_up, main = ([step for step in steps if step.frozen is frozen] for frozen in (True, False))
-        kept = {buffer for step in main for buffer in step.reads if buffer.kind == "scratch" and buffer.frozen}
-        self.arenas = [
-            memory.plan(main, lambda buffer: buffer.kind == "scratch" and buffer not in kept),
-            memory.plan(main, kept.__contains__, reuse=False),
-            memory.plan(set_up, lambda buffer: buffer.kind == "scratch" and buffer not in kept),
+        self._laid_out = laid_out = Assembler(program, code)
+        self._program, self._threads, self._drive = program, options.threads, driver(options.cache_dir)
+        self.stages, self.memory = stages, {"native scratch": sum(_scratch(each) for each in code.values())}
+        self.memory["native scratch"] += sum(tensor.nbytes for tensor in laid_out.temporaries.values())
+        self._registers = _numbers(laid_out.registers)
+        self._tables = [_numbers([*itertools.chain(*table)]) for table in (laid_out.rows, laid_out.arguments)]
+        most = max((laid_out.rows[row][6] for row in laid_out.kernels), default=0)
+        addresses = map(ctypes.addressof, (*self._tables, self._registers))
+        self._machine = _Machine(*addresses, len(self._registers), most, 1, _PATIENCE)
+        self._address = ctypes.addressof(self._machine)
+        self._streams = [
+            (name, laid_out.streams[name], rows, (columns, *spec.shape), spec.dtype)
+            for name, (rows, columns, spec) in program.streams.items()
         ]
-        self.memory = self.arenas[_SCRATCH].size + self.arenas[_KEPT].size
-        #: The block and the offset of each buffer. Each slot and constant is a block.
-        self.places = {b: (block, at) for block, arena in enumerate(self.arenas) for b, at in arena.offsets.items()}
-        self.outside = list({b: None for step in steps for b in (*step.reads, *step.writes) if b.kind != "scratch"})
-        self.places |= {buffer: (block, 0) for block, buffer in enumerate(self.outside, len(self.arenas))}
-        self.set_up = self._parts(set_up, emitted, self.arenas[_SET_UP])
-        self.main = self._parts(main, emitted, self.arenas[_SCRATCH])
+        self._calls: dict[int, tuple[Callable[..., None], Part]] = {}
+        for row, stop in laid_out.stops.items():
+            if isinstance(stop, Callback):
+                self._calls[row] = (_HostCall(stop, self._registers), part_of(stop.call))
+            elif isinstance(stop, Work):
+                self._calls[row] = (functools.partial(self._work, stop), Part(stop.name, reason=stop.reason))
+        self._is_set_up = False
 
-    def _parts(self, steps: Sequence[Step], emitted: Mapping[Any, Emitted], arena: memory.Arena) -> list[Any]:
-        parts: list[Any] = []
-        for on_host, group in itertools.groupby(steps, lambda step: isinstance(step, HostCall)):
-            run = list(group)
-            parts += run if on_host else [self._table(run, emitted, arena)]
-        return parts
+    @property
+    def departures(self) -> list[Part]:
+        stops = self._laid_out.stops
+        return [part for row, (_, part) in self._calls.items() if part.runs or isinstance(stops[row], Callback)]
 
-    def _table(self, steps: Sequence[Step], emitted: Mapping[Any, Emitted], arena: memory.Arena) -> _Table:
-        shared = [isinstance(step, Guard) or emitted[step].parts > 0 for step in steps]
-        rows: list[int] = []
-        arguments: list[tuple[int, int]] = []
-        for step, wait in zip(steps, memory.waits(steps, shared, arena.offsets), strict=True):
-            if isinstance(step, Guard):
-                block, offset = self.places[step.flags]
-                rows += [0, 0, 0, wait, len(arguments), 1]
-                arguments.append((block, offset + step.offset * step.flags.dtype.itemsize))
-            else:
-                symbol, buffers, tasks, parts = emitted[step]
-                address = ctypes.cast(self._library[symbol], ctypes.c_void_p).value or 0
-                rows += [address, tasks, parts, wait, len(arguments), len(buffers)]
-                arguments += [self.places[buffer] for buffer in buffers]
-        parallel = any(isinstance(step, Kernel) and emitted[step].parts > 0 for step in steps)
-        return _Table(steps, _numbers(rows), _numbers([*itertools.chain(*arguments)]), parallel)
-
-    def bind(self, state: Mapping[str, torch.Tensor]) -> "Bound":
-        return Bound(self, state)
-
-
-class Bound:
-    def __init__(self, executable: Executable, state: Mapping[str, torch.Tensor]) -> None:
-        self._executable = executable
-        self._blocks: list[Any] = [memory.allocate(arena.size) for arena in executable.arenas[:_SET_UP]] + [None]
-        self._streams: list[tuple[int, str, tuple[int, ...], torch.dtype]] = []
-        for block, buffer in enumerate(executable.outside, len(self._blocks)):
-            tensor = state[buffer.source] if buffer.kind == "state" else None
-            if buffer.kind == "stream":
-                self._streams.append((block, buffer.source, *executable.specs[buffer.source]))
-            elif tensor is None:
-                tensor = buffer.source
-            elif TensorSpec.of(tensor) != executable.specs[buffer.source] or not tensor.is_contiguous():
-                raise AbeleError(f"{buffer.source} must be a contiguous {executable.specs[buffer.source]}.")
-            self._blocks.append(tensor)
-        self._bases = _numbers([0 if block is None else block.data_ptr() for block in self._blocks])
-        self._strides = _numbers([0] * len(self._blocks))
-        self._stale = bool(executable.set_up)
-        #: Set this to a dictionary to have the seconds of each step added up in it.
-        self.seconds: dict[Step, float] | None = None
+    @property
+    def seconds(self) -> dict[str, float]:
+        return {name: float(clock[0]) for name, clock in self._laid_out.clocks.items()}
 
     def refresh(self) -> None:
-        self._stale = bool(self._executable.set_up)
+        self._is_set_up = False
 
-    def _set_up(self) -> None:
-        self._blocks[_SET_UP] = memory.allocate(self._executable.arenas[_SET_UP].size)
-        self._bases[_SET_UP] = self._blocks[_SET_UP].data_ptr()
-        self._run_parts(self._executable.set_up, 1, None)
-        self._blocks[_SET_UP], self._stale = None, False
+    def run(self, streams: Mapping[str, Tensor], call: Any = None, events: list[Event] | None = None) -> None:
+        registers = self._registers
+        for name, register, rows, shape, dtype in self._streams:
+            size = (stream := streams[name]).shape
+            if size[1:] != shape or size[0] < rows or stream.dtype != dtype or not stream.is_cpu:
+                raise AbeleError(f"{name} must hold {rows} rows of {list(shape)} {dtype}, on the CPU.")
+            if not stream.is_contiguous() and not stream[0].is_contiguous():
+                raise AbeleError(f"Each row of {name} must be contiguous.")
+            registers[register], registers[register + 1] = stream.data_ptr(), stream.stride(0) * dtype.itemsize
+        self._machine.threads = self._threads or torch.get_num_threads()
+        if self._threads and self._calls:
+            with using_threads(self._threads):
+                return self._run(streams, call, events)
+        return self._run(streams, call, events)
 
-    def run(self, streams: Mapping[str, torch.Tensor], count: int) -> None:
-        if self._stale:
-            self._set_up()
-        blocks, bases, strides = self._blocks, self._bases, self._strides
+    def _run(self, streams: Mapping[str, Tensor], call: Any, events: list[Event] | None) -> None:
+        if not self._is_set_up:
+            blocks = [(register, memory.allocate(size)) for register, size in self._laid_out.set_up_blocks]
+            for register, block in blocks:
+                self._registers[register] = block.data_ptr()
+            self._follow(self._laid_out.set_up, streams, call, None)
+            self._is_set_up = True
+            del blocks
+        self._follow(self._laid_out.main, streams, call, events)
+
+    def _follow(self, row: int, streams: Mapping[str, Tensor], call: Any, events: list[Event] | None) -> None:
+        machine, stops, now = self._machine, self._laid_out.stops, time.perf_counter
+        log = None if events is None else _Log(machine, self._laid_out, events)
+        machine.at = row
         try:
-            for block, slot, shape, dtype in self._streams:
-                rows = blocks[block] = streams[slot]
-                size = rows.shape
-                if size[0] < count or size[1:] != shape or rows.dtype != dtype or not rows.is_cpu:
-                    raise AbeleError(f"{slot} must hold {count} of {TensorSpec(shape, dtype)}, on the CPU.")
-                if not rows.is_contiguous() and not rows[0].is_contiguous():
-                    raise AbeleError(f"Each row of {slot} must be contiguous.")
-                bases[block], strides[block] = rows.data_ptr(), rows.stride(0) * dtype.itemsize
-            times = streams.get(TIMES)
-            if times is not None and (times.nbytes < 8 * len(MOMENTS) * count or not times.is_contiguous()):
-                raise AbeleError(f"{TIMES} must hold {count} contiguous rows.")
-            if count:
-                self._run_parts(self._executable.main, count, times)
-        finally:
-            for block, *_ in self._streams:
-                blocks[block] = None
-
-    def _run_parts(self, parts: Sequence[_Table | HostCall], count: int, times: torch.Tensor | None) -> None:
-        if len(parts) == 1 and isinstance(parts[0], _Table):
-            self._run_table(parts[0], 0, count, None if times is None else times.data_ptr())
-            return
-        readings, now = None if times is None else times.numpy(), time.perf_counter
-        with torch.no_grad():
-            for run in range(count):
-                asked, given = now(), now()
-                for part in parts:
-                    self._run_part(part, run)
-                if readings is not None:
-                    readings[run] = asked, given, now(), now()
-
-    def _run_part(self, part: _Table | HostCall, run: int) -> None:
-        if isinstance(part, _Table):
-            self._run_table(part, run, run + 1, None)
-            return
-        try:
-            self._call(part, run)
-        except Exception as error:
-            blame(error, part.node.meta.get("line") if part.node else None)
+            while True:
+                self._drive(self._address)
+                row = machine.at
+                if log:
+                    log.empty()
+                if row in self._calls:
+                    (function, part), start = self._calls[row], now()
+                    function(streams, call)
+                    end = now()
+                    part.runs, part.seconds = part.runs + 1, part.seconds + end - start
+                    if events is not None:
+                        events.append(Event(part, start, end))
+                elif isinstance(guard := stops.get(row), Guard):
+                    raise blame(guard.error(guard.message), guard.line)
+                elif row in stops:
+                    return
+                machine.at = row + 1
+        except BaseException:
+            self._undo(row if machine.at == row + 1 else machine.at)
             raise
+        finally:
+            machine.event_room = 0
 
-    def _run_table(self, table: _Table, first: int, last: int, moments: int | None) -> None:
-        steps, rows, arguments, parallel = table
-        threads = torch.get_num_threads() if parallel else 1
-        seconds = None if self.seconds is None else (ctypes.c_double * len(steps))()
-        failed = self._executable.run_steps(
-            rows, len(steps), arguments, self._bases, self._strides, first, last, threads, seconds, moments
-        )
-        if self.seconds is not None and seconds is not None:
-            for step, taken in zip(steps, seconds, strict=True):
-                self.seconds[step] = self.seconds.get(step, 0) + taken
-        if failed >= 0:
-            guard = steps[failed]
-            assert isinstance(guard, Guard)
-            raise blame(guard.error(guard.message), guard.line)
+    def _undo(self, row: int) -> None:
+        """Put back the parts of the state that a routine had written when it was stopped."""
+        for rows, journal, addresses in sorted(self._laid_out.undo, key=lambda undo: -undo.rows.start):
+            if rows.start - 1 <= row < rows.stop:
+                state, where, saved = (self._whole(buffer, addresses[buffer]) for buffer in journal.reads)
+                state[where] = saved
 
-    def _view(self, dense: Dense, run: int) -> torch.Tensor:
-        buffer, shape, offset = dense
-        block, start = self._executable.places[buffer]
-        whole = self._blocks[block]
-        if buffer.kind == "scratch":
-            whole = whole[start : start + buffer.nbytes].view(buffer.dtype)
-        elif buffer.kind == "stream":
-            whole = whole[run]
-        return whole.view(-1)[offset : offset + math.prod(shape)].view(shape)
+    def _whole(self, buffer: Buffer, address: Address) -> Tensor:
+        return _tensor_at(self._registers[address[0]] + address[1], (buffer.numel,), buffer.dtype)
 
-    def _call(self, call: HostCall, run: int) -> None:
-        # Python functions may keep or change what they are given, and scratch memory is soon used again.
-        private = call.node is not None and not hasattr(call.node.target, "overloadpacket")
+    def _work(self, work: Work, streams: Mapping[str, Tensor], call: Any) -> None:
+        index, held = self._registers[self._laid_out.index], (self._program.state, self._laid_out.temporaries)
+        slots = {}
+        for slot in work.slots:
+            if isinstance(ref := work.ref(slot), Row):
+                slots[slot] = streams[ref.stream][index // ref.period, ref.column]
+            elif tensors := [tensors[ref] for tensors in held if ref in tensors]:
+                slots[slot] = tensors[0]
 
-        def given(value: Any) -> Any:
-            if isinstance(value, Dense):
-                return self._view(value, run).clone() if private else self._view(value, run)
-            if type(value) in (list, tuple):
-                return type(value)(map(given, value))
-            return {key: given(item) for key, item in value.items()} if type(value) is dict else value
+        def run() -> None:
+            for slot, value in (work.function(slots, index, call) or {}).items():
+                self._laid_out.temporaries[str(work.ref(slot))] = value
 
-        args, kwargs = given(call.arguments)
-        results = call.function(*args, **kwargs)
-        for path, dense in call.results.items():
-            result = functools.reduce(lambda items, position: items[position], path, results)
-            if result.shape != dense.shape:
-                name = call.node and call.node.target
-                raise AbeleError(f"{name} gave shape {list(result.shape)}, but was compiled for {list(dense.shape)}.")
-            self._view(dense, run).copy_(result)
+        if work.whole:
+            with InterruptGuard() as guard:
+                guard.whole(run)
+        else:
+            run()
+
+
+def _scratch(code: Code) -> int:
+    return sum(arena.size for arena in code.unit.arenas[:2])
+
+
+class _Log:
+    """Turns the driver's record of the kernels that it has run into events."""
+
+    def __init__(self, machine: _Machine, laid_out: Assembler, events: list[Event]) -> None:
+        self.machine, self.events = machine, events
+        self.parts = {row: part_of(kernel) for row, kernel in laid_out.kernels.items()}
+        self.record = torch.empty(_EVENTS_AT_ONCE, 3, dtype=torch.float64)
+        machine.events, machine.event_room, machine.event_count = self.record.data_ptr(), _EVENTS_AT_ONCE, 0
+
+    def empty(self) -> None:
+        entries, self.machine.event_count = self.record[: self.machine.event_count].tolist(), 0
+        self.events += [Event(self.parts[int(row)], start, end) for row, start, end in entries]
+
+
+class _HostCall:
+    """Calls a kernel of torch's, or a Python function, on views of the program's memory."""
+
+    def __init__(self, callback: Callback, registers: ctypes.Array) -> None:
+        self.call, self.registers = callback.call, registers
+        self.line = self.call.node.meta.get("line") if self.call.node else None
+        # A function may keep or change what it is given, and scratch memory is soon used again.
+        self.copies = getattr(self.call.node and self.call.node.target, "keeps", False)
+        self.dense = list(dict.fromkeys([*leaves(self.call.arguments, Dense), *self.call.results.values()]))
+        self.places = [callback.addresses[dense.buffer] for dense in self.dense]
+        self.addresses: list[int] = []
+        self.views: dict[Dense, Tensor] = {}
+
+    def _follow_the_registers(self) -> None:
+        addresses = [self.registers[register] + offset for register, offset in self.places]
+        if addresses != self.addresses or not addresses:
+            for dense, address, before in itertools.zip_longest(self.dense, addresses, self.addresses):
+                if address != before:
+                    dtype = dense.buffer.dtype
+                    self.views[dense] = _tensor_at(address + dense.offset * dtype.itemsize, dense.shape, dtype)
+            self.addresses = addresses
+            self.arguments = map_leaves(self.views.__getitem__, self.call.arguments, Dense)
+            self.results = [(path, self.views[dense]) for path, dense in self.call.results.items()]
+
+    def __call__(self, *_: Any) -> None:
+        self._follow_the_registers()
+        args, kwargs = map_leaves(Tensor.clone, self.arguments, Tensor) if self.copies else self.arguments
+        try:
+            results = self.call.function(*args, **kwargs)
+            for path, view in self.results:
+                result = results
+                for position in path:
+                    result = result[position]
+                if result.shape != view.shape:
+                    name = self.call.node and self.call.node.target
+                    raise AbeleError(
+                        f"{name} gave shape {list(result.shape)}, but was compiled for {list(view.shape)}."
+                    )
+                view.copy_(result)
+        except Exception as error:
+            blame(error, self.line)
+            raise

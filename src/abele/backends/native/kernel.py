@@ -50,6 +50,8 @@ class Kernel:
     #: Whether it computes again what the forward pass chose not to keep.
     recomputed: bool = False
     frozen: bool = False
+    #: The node that it was first made for.
+    node: fx.Node | None = None
 
     @property
     def points(self) -> int:
@@ -143,13 +145,32 @@ class HostCall:
     results: dict[tuple[int, ...], Dense] = field(default_factory=dict)
     node: fx.Node | None = None
     frozen: bool = False
+    reason: str = "native code has no such dtype"
 
     @property
     def writes(self) -> list[Buffer]:
         return [result.buffer for result in self.results.values()]
 
 
-Step = Kernel | Guard | HostCall
+@dataclass(eq=False)
+class Journal:
+    """Keeps, up to this step, what some elements of `state` held before they were overwritten, and where they are."""
+
+    state: Buffer
+    where: Buffer
+    saved: Buffer
+    frozen: bool = False
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [self.state, self.where, self.saved]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return []
+
+
+Step = Kernel | Guard | HostCall | Journal
 
 
 def volume(variables: Iterable[Var]) -> int:

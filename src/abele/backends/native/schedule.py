@@ -23,10 +23,12 @@ from abele.backends.native.kernel import (
     split_loops,
 )
 from abele.backends.native.lowering import Lowered
+from abele.backends.native.overwrite import Overwriting, buffer_of
 from abele.backends.native.scalar import COMPUTED_AS, Buffer, Scalar, load, loads, total, walk
 from abele.backends.native.target import Target
-from abele.backends.native.tensor import Assembly, Call, CallResult, Check, Map, Place, Product, Reduce, Stored, Tensor
+from abele.backends.native.tensor import Assembly, Call, CallResult, Check, Map, Place, Product, Reduce, Tensor
 from abele.backends.native.tiling import possible_lanes, product_cycles
+from abele.ir.trees import map_leaves
 
 #: An expression that inlines more recipes than this is stored, which bounds the size of every kernel.
 _MOST_INLINED = 40
@@ -34,18 +36,24 @@ _MOST_INLINED = 40
 _MOST_DIVISIONS = 16
 
 
-def schedule(lowered: Lowered, target: Target) -> list[Step]:
-    """Steps in an order in which they can run. Slots are written last, from copies; fusion removes most of those."""
+def schedule(lowered: Lowered, target: Target, undoable: bool) -> list[Step]:
+    """Steps in an order in which they can run. Slots are written last, from copies; fusion removes most of those.
+
+    A part of a slot may be written sooner. If that must be `undoable`, a journal is kept while a step can still raise.
+    """
     roots = [*lowered.effects, *lowered.writes.values()]
     tensors = _reachable(roots)
     scheduler = _Scheduler(_shared(tensors, roots), set(lowered.writes.values()), target)
+    overwriting = Overwriting(tensors, roots, undoable)
     for tensor in tensors:
-        scheduler.visit(tensor)
+        if not overwriting.write_in_place(tensor, scheduler):
+            scheduler.visit(tensor)
+    scheduler.steps += overwriting.journals
     written = {lowered.slots[slot] for slot in lowered.writes}
     copies = {}
     for slot, value in lowered.writes.items():
         buffer = lowered.slots[slot]
-        if value.numel and not (isinstance(value, Stored) and value.place and value.place.buffer is buffer):
+        if value.numel and buffer_of(value) is not buffer:
             copies[buffer] = scheduler.dense(value, avoiding=written)
     for buffer, source in copies.items():
         scheduler.copy(source, buffer)
@@ -151,9 +159,9 @@ class _Scheduler:
         tensor.place = Place(buffer, strides_of(tensor.shape, order))
         return tensor.place
 
-    def _add(self, tensor: Tensor, kernel: Kernel) -> None:
+    def add(self, tensor: Tensor, kernel: Kernel) -> None:
         recomputed = bool(tensor.node and tensor.node.meta.get("recomputed"))
-        kernel = replace(kernel, frozen=tensor.frozen, recomputed=recomputed)
+        kernel = replace(kernel, frozen=tensor.frozen, recomputed=recomputed, node=tensor.node)
         self.steps.append(split_loops(kernel, only_depth=isinstance(kernel.core, Contraction)))
 
     def _map(self, tensor: Map) -> None:
@@ -171,7 +179,15 @@ class _Scheduler:
         tensor.place = _lying_as(value, index, strides_of(tensor.shape, order), _held_as(tensor.dtype))
         if tensor.place is None:
             place = self._allocate(tensor, order)
-            self._add(tensor, Kernel(_live(variables), [Store(place.buffer, place.address(index), value)]))
+            self.add(tensor, Kernel(_live(variables), [Store(place.buffer, place.address(index), value)]))
+
+    def store(self, tensor: Tensor) -> None:
+        """Give `tensor` memory of its own now, wherever it lay."""
+        variables, index = loop_over(tensor.shape)
+        value = tensor.at(index)
+        place = self._allocate(tensor, getattr(tensor, "order", None))
+        self.add(tensor, Kernel(_live(variables), [Store(place.buffer, place.address(index), value)]))
+        self._dense.pop(tensor, None)
 
     def _reduce(self, tensor: Reduce) -> None:
         variables, index = loop_over(tensor.sources[0].shape)
@@ -180,7 +196,7 @@ class _Scheduler:
         address = place.address([ZERO if axis in tensor.axes else i for axis, i in enumerate(index)])
         kept = [var for axis, var in enumerate(variables) if axis not in tensor.axes]
         core = Reduction(_live([variables[axis] for axis in tensor.axes]), (value,), tensor.op)
-        self._add(tensor, Kernel(_live(kept), [Store(place.buffer, address, total(tensor.dtype))], core))
+        self.add(tensor, Kernel(_live(kept), [Store(place.buffer, address, total(tensor.dtype))], core))
 
     def _product(self, tensor: Product) -> None:
         (variables, index), (depth, inner) = loop_over(tensor.shape), loop_over(tensor.depth)
@@ -197,7 +213,7 @@ class _Scheduler:
         lane = min(possible_lanes(kernel), key=cycles)
         place = self._allocate(tensor, sorted(range(tensor.ndim), key=lambda axis: variables[axis] is lane))
         store = Store(place.buffer, place.address(index), total(torch.float32))
-        self._add(tensor, Kernel(kernel.vars, [store], replace(core, lane=lane)))
+        self.add(tensor, Kernel(kernel.vars, [store], replace(core, lane=lane)))
 
     def _assembly(self, tensor: Assembly) -> None:
         parts = []
@@ -214,19 +230,13 @@ class _Scheduler:
         for piece, variables, index, value in parts:
             value = value.to(COMPUTED_AS[tensor.dtype])
             store = Store(place.buffer, place.address(piece.target(index)), value, piece.accumulate)
-            self._add(tensor, Kernel(_live(variables), [store], ordered=bool(piece.lookups)))
+            self.add(tensor, Kernel(_live(variables), [store], ordered=bool(piece.lookups)))
 
     def _call(self, call: Call) -> None:
-        def placed(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {key: placed(item) for key, item in value.items()}
-            if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
-                return (list if isinstance(value, list) else tuple)(map(placed, value))
-            return self.dense(value) if isinstance(value, Tensor) else value
-
         assert call.node
         reads = [self.dense(source).buffer for source in call.sources]
-        step = HostCall(replay.kernel_for(call.node), placed(call.arguments), reads, {}, call.node, call.frozen)
+        arguments = map_leaves(self.dense, call.arguments, Tensor)
+        step = HostCall(replay.kernel_for(call.node), arguments, reads, {}, call.node, call.frozen, call.reason)
         self._calls[call] = step
         self.steps.append(step)
 
@@ -242,7 +252,7 @@ class _Scheduler:
             place = _lying_as(value, index, strides, tensor.dtype)
             if place is None:
                 place = Place(Buffer(tensor.numel, tensor.dtype, frozen=tensor.frozen), strides)
-                self._add(tensor, Kernel(_live(variables), [Store(place.buffer, place.address(index), value)]))
+                self.add(tensor, Kernel(_live(variables), [Store(place.buffer, place.address(index), value)]))
             found = self._dense[tensor] = Dense(place.buffer, tensor.shape, place.offset)
         assert found
         if found.buffer in avoiding:

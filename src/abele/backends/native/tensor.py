@@ -133,6 +133,8 @@ class Assembly(Tensor):
     ) -> None:
         super().__init__(shape, dtype, [source for piece in pieces for source in (piece.value, *piece.lookups)])
         self.pieces, self.disjoint, self.order = pieces, disjoint, order
+        #: Whether its first piece is a whole tensor that nothing needs afterwards, so that it may take its place.
+        self.overwrites = False
         #: If it is zero but for some boxes: each one's ranges and value.
         self.boxes: list[tuple[Sequence[range], Tensor]] = []
 
@@ -148,9 +150,9 @@ class Check(Tensor):
 class Call(Tensor):
     """A node that is left to its PyTorch kernel or Python function."""
 
-    def __init__(self, node: fx.Node, arguments: Any, sources: Iterable[Tensor], effect: bool) -> None:
+    def __init__(self, node: fx.Node, arguments: Any, sources: Iterable[Tensor], effect: bool, reason: str) -> None:
         super().__init__((), torch.bool, sources)
-        self.node, self.arguments, self.effect = node, arguments, effect
+        self.node, self.arguments, self.effect, self.reason = node, arguments, effect, reason
         self.frozen = self.frozen and not effect
 
 

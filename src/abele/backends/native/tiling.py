@@ -113,7 +113,9 @@ class _Packer:
             frozen = _is_frozen(value)
             numel = volume(map(Var, [*shape, *sizes]))
             buffer = self._packed[key] = Buffer(numel, torch.float32, frozen=frozen)
-            self.steps.append(Kernel(shared, [Store(buffer, key[1], key[0])], recomputed=True, frozen=frozen))
+            self.steps.append(
+                Kernel(shared, [Store(buffer, key[1], key[0])], recomputed=True, frozen=frozen, node=user.node)
+            )
         return load(self._packed[key], address)
 
 

@@ -14,6 +14,7 @@ from onnx.external_data_helper import uses_external_data
 
 from abele.frontends.popart.errors import popart_exception, popart_runtime_error
 from abele.onnx import external_path, read_model, to_numpy, to_tensor, trust_file
+from abele.onnx.files import LINKED
 from abele.runtime.saved import atomic_write
 
 Source = bytes | str | os.PathLike[str]
@@ -213,6 +214,11 @@ def _by_file(model: onnx.ModelProto) -> dict[Path, list[TensorProto]]:
 
 def _write_file(location: str, tensors: list[TensorProto], values: Mapping[str, np.ndarray]) -> None:
     """Store the tensors one after another, each with its entry in `values` or else its own value."""
+    if Path(location).resolve() in LINKED:
+        raise popart_exception(
+            f"Saving would overwrite {location}, which the model's folder only links to, as in a model hub's cache. "
+            "Call updateExternallySavedTensorLocations to give the session a file of its own."
+        )
     arrays = [values[tensor.name] if tensor.name in values else to_array(tensor) for tensor in tensors]
     _write(Path(location), (array.tobytes() for array in arrays))
     trust_file(Path(location).resolve())

@@ -1,5 +1,6 @@
 """A model, its anchors and its options, handed to the engine."""
 
+import dataclasses
 import secrets
 import warnings
 from collections.abc import Mapping
@@ -191,9 +192,10 @@ class Program:
         optimizer = self.optimizer_spec(self.optimizer) if backward and self.optimizer else None
         return Engine(self._model(backward), self._config(backward), optimizer)
 
-    def load_engine(self, path: str) -> None:
+    def load_engine(self, path: str, settings: Mapping[str, object]) -> None:
         """Carry on from a saved executable, which must have this program's inputs, anchors and weights."""
         file, config = saved.load(path, "popart"), self._config(bool(self.optimizer))
+        config = dataclasses.replace(config, settings=settings)
         engine = file.engine(None if file.has_graph else self._model(bool(self.optimizer)), config)
         for what, theirs in _interface(engine, file.config).items():
             if theirs != (ours := _interface(self.engine, config)[what]):

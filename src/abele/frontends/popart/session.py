@@ -3,7 +3,7 @@
 import copy
 import operator
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -66,6 +66,9 @@ class _Session:
         self._stream_offset = int(self._engine.read_random_state()[0, 0]) - self._program.seed
         self._synthetic: Tensors | None = None
         self._forward_engine: Engine | None = None
+
+    #: What `abele.configure` has set.
+    _abele_settings: Mapping[str, Any] = {}
 
     def _abele_engine(self) -> Engine:
         return self._engine
@@ -163,6 +166,7 @@ class _Session:
                 "which createImplicitPipeliningFwdOnlyProgram adds."
             )
         engine = self._forward_engine = self._forward_engine or self._program.make_engine(backward=False)
+        engine.configure(self._engine.settings)
         engine.write_state(self._engine.read_state())
         stepio._run(engine, self._streams)
         self._engine.write_state(engine.read_state(engine.written))
@@ -295,7 +299,7 @@ class _Session:
         """Carry on from a file that a session with the same inputs, anchors and weights saved."""
         if not os.path.isfile(filename):
             raise popart_exception(f"Could not open file {filename}")
-        self._program.load_engine(filename)
+        self._program.load_engine(filename, self._abele_settings)
         self._engine, self._weights = self._program.engine, HostWeights(self._program)
         self._weights.adopt_device_values()
 

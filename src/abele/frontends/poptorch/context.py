@@ -30,6 +30,8 @@ class Pass:
     scopes: list[str] = field(default_factory=list)
     #: What places the model's blocks.
     strategy: "ExecutionStrategy | None" = None
+    #: Entered around a call to the host while tracing. Unlike the pass, that runs again on every micro-batch.
+    on_host: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     #: State that an op keeps for the length of the pass, under a key of its own.
     notes: dict[str, Any] = field(default_factory=dict)
 

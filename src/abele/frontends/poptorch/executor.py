@@ -6,7 +6,7 @@ import datetime
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -37,6 +37,9 @@ _NO_TRACEPOINT = contextlib.nullcontext()
 
 class PoplarExecutor(Timed):
     """A module that compiles on its first call. Attributes that it lacks are looked up on the module."""
+
+    #: What `abele.configure` has set.
+    _abele_settings: Mapping[str, Any] = {}
 
     def __init__(
         self,
@@ -86,7 +89,7 @@ class PoplarExecutor(Timed):
         self._weights_version = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = ("_model", "_user_model", "_options", "_training", "_optimizer", "per_replica_params")
+        kept = ("_model", "_user_model", "_options", "_training", "_optimizer", "per_replica_params", "_abele_settings")
         return {name: getattr(self, name) for name in kept} | {"added": optim_spec.added_settings(self._optimizer)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -185,6 +188,7 @@ class PoplarExecutor(Timed):
                 self._options,
                 self._optimizer,
                 self.per_replica_params,
+                self._abele_settings,
                 make_engine,
             )
             self._weights_version = self._ownership.version

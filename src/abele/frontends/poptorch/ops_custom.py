@@ -63,12 +63,18 @@ class _HostFunction:
 
     def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
         self.function, self.arguments = function, hollow(arguments)
+        self.is_flat = not arguments[1] and all(isinstance(argument, torch.Tensor) for argument in arguments[0])
         self.result: Any = None
 
     def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        args, kwargs = with_tensors(self.arguments, tensors)
-        with context.running(None):
-            self.result = result = self.function(*args, **kwargs)
+        args, kwargs = (tensors, {}) if self.is_flat else with_tensors(self.arguments, tensors)
+        if (this := context.current()) is None:
+            result = self.function(*args, **kwargs)
+        else:
+            with context.running(None), this.on_host():
+                self.result = result = self.function(*args, **kwargs)
+        if isinstance(result, torch.Tensor):
+            return [result]
         _check_only_tensors(result)
         return tensors_in(result)
 

@@ -1,5 +1,6 @@
 """A module compiled for one set of arguments: how tensors get into the engine, and results and weights out."""
 
+import dataclasses
 import itertools
 import math
 import time
@@ -51,6 +52,7 @@ class Program:
         options: Options,
         optimizer: torch.optim.Optimizer | None,
         replica_groups: ReplicaGroups,
+        settings: Mapping[str, Any],
         make_engine: Callable[[Model, StepConfig], Engine] | None,
     ) -> None:
         """`module` may be a shallow copy of `users_module`. `make_engine` restores a saved engine."""
@@ -80,7 +82,7 @@ class Program:
         self._note_layouts(arguments.tensors())
         self._take_example(arguments.tensors())
         model = Model(self.capture, self._host_state(self.weights), self.inputs, settle=self._settler)
-        config = self._config()
+        config = dataclasses.replace(self._config(), settings=settings)
         if spec and config.distributed and options.Distributed.numProcesses != distributed.place().size:
             raise Error(
                 f"The options are for {options.Distributed.numProcesses} processes, but {distributed.place().size} "
@@ -98,7 +100,7 @@ class Program:
         buffers = [name for name, weight in self.weights.items() if weight.kind == "Buffer"]
         for name in self.options._Popart.options.get("updatableNamedBuffers", ()):
             if name not in buffers:
-                raise Error(f"updatableNamedBuffers names '{name}', which is not a buffer.{nearest(name, buffers)}")
+                raise Error(f"Invalid updatable buffer '{name}': the model has no such buffer.{nearest(name, buffers)}")
         for name in replica_groups:
             if name not in self.weights:
                 raise Error(f"There is no parameter '{name}' to group by replica.{nearest(name, self.weights)}")

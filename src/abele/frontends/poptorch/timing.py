@@ -2,10 +2,10 @@
 
 import statistics
 
-from abele.backends.interface import MOMENTS
 from abele.errors import AbeleError
 from abele.frontends.poptorch.errors import Error, from_engine
 from abele.frontends.poptorch.program import Program
+from abele.passes.streams import MOMENTS
 
 Latency = tuple[float, float, float]
 
@@ -22,7 +22,7 @@ class Timed:
         engine = self._executable.engine
         try:
             with engine.lock:
-                return engine.timeline.of_last_call(engine.config.output_mode)
+                return engine.moments()
         except AbeleError as error:
             raise from_engine(error) from error
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from abele.errors import AbeleError
 from abele.ir import Grouping
 from abele.onnx.registry import graphcore
-from abele.runtime import collectives
+from abele.passes import collectives
 
 #: In the order of PopART's CollectiveOperator.
 _OPERATORS = ("add", "mean", "mul", "min", "max", "and", "or", "square_add", "local")

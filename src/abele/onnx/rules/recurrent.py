@@ -15,9 +15,6 @@ from abele.onnx.registry import graphcore, lowers
 from abele.onnx.rules.control import scan
 from abele.onnx.rules.indexing import reverse_sequence
 
-#: Up to this many time steps are written out one by one, which lets the backend fuse across them.
-_UNROLLED_STEPS = 32
-
 #: Each activation, with the defaults of the alpha and beta that it takes. None means that there is no default.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float | None, ...]]] = {
     "relu": (torch.relu, ()),
@@ -77,14 +74,8 @@ def _over_time(cell: Cell, inputs: Tensor, states: list[Tensor], lengths: Tensor
     sequences = [inputs]
     if lengths is not None:
         sequences.append((torch.arange(len(inputs), device=inputs.device)[:, None] < lengths).unsqueeze(-1))
-    if not 0 < len(inputs) <= _UNROLLED_STEPS:
-        states, outputs = scan(step, states, sequences)
-        return outputs[0], states
-    outputs = []
-    for rows in zip(*(sequence.unbind() for sequence in sequences), strict=True):
-        states, output = step(states, list(rows))
-        outputs += output
-    return torch.stack(outputs), states
+    states, outputs = scan(step, states, sequences)
+    return outputs[0], states
 
 
 @dataclass

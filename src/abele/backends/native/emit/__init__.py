@@ -1,6 +1,6 @@
 """Turns kernels into C++. Only numbers reach the source: none of the user's names or text does."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from typing import NamedTuple
 
@@ -31,13 +31,14 @@ class Emitted(NamedTuple):
 class Source:
     """The functions of one program. Equal kernels share one."""
 
-    def __init__(self, target: Target, kernels: Sequence[Kernel]) -> None:
+    def __init__(self, target: Target, kernels: Sequence[Kernel], runs: Mapping[Kernel, float]) -> None:
+        """`runs` has about how often each kernel runs."""
         self._target = target
         self._kernels: dict[str, str] = {}
         self._tiles: dict[str, str] = {}
         joined = {k: k if isinstance(k.core, Contraction) else join_loops(split_loops(k)) for k in kernels}
         cycles = {kernel: costs.cycles(loops, target) for kernel, loops in joined.items()}
-        threads = sum(cycles[kernel] for kernel in kernels if not kernel.frozen) > _WORTH_THREADS
+        threads = sum(cycles[kernel] * runs[kernel] for kernel in kernels if not kernel.frozen) > _WORTH_THREADS
         self.emitted = {kernel: self._add(joined[kernel], cycles[kernel], threads) for kernel in kernels}
 
     def _add(self, kernel: Kernel, cycles: float, threads: bool) -> Emitted:

@@ -5,12 +5,13 @@ from abele.backends.native.lowering import (  # noqa: F401  (importing a family 
     elementwise,
     indexing,
     normalization,
+    parts,
     pooling,
     products,
     reductions,
     shapes,
 )
-from abele.backends.native.lowering.graph import Lowered, leaves, lower
+from abele.backends.native.lowering.graph import Lowered, lower
 from abele.backends.native.lowering.registry import RULES
 
-__all__ = ["RULES", "Lowered", "leaves", "lower"]
+__all__ = ["RULES", "Lowered", "lower"]

@@ -1,20 +1,24 @@
 """Walks a routine, lowering each node by its rule, by torch's decomposition of it, or else as a call."""
 
 import contextlib
+import functools
 import operator
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
 
+from abele.backends.native.lowering.reductions import check_none
 from abele.backends.native.lowering.registry import RULES, Decline, aten, require
 from abele.backends.native.lowering.shapes import BoxSum
 from abele.backends.native.scalar import COMPUTED_AS, Buffer
-from abele.backends.native.tensor import Call, CallResult, Stored, Tensor, cast, full, next_serial
-from abele.errors import Untraceable
-from abele.ir import Routine, TensorSpec, constant, has_effect, spec_of
+from abele.backends.native.tensor import Call, CallResult, Stored, Tensor, cast, full, next_serial, pointwise
+from abele.errors import AbeleError, Untraceable
+from abele.ir import Routine, constant, has_effect, interpret, spec_of
+from abele.ir.trees import leaves
+from abele.ops.host import check
 from abele.torch_compat.decompositions import decomposition
 from abele.torch_compat.schemas import OpOverload
 from abele.trace import trace
@@ -30,7 +34,10 @@ _WORTH_DECOMPOSING = {
     smooth_l1_loss_backward softplus_backward
     """.split()  # noqa: SIM905
 }
+#: These raise their message unless their condition holds.
+_CHECKS = {check: AbeleError, aten._assert_async.msg: RuntimeError}
 _DEEPEST_DECOMPOSITION = 4
+_NO_RULE, _EMPTY = "it has no lowering rule", "a tensor is empty"
 
 
 @dataclass
@@ -41,14 +48,6 @@ class Lowered:
     effects: list[Tensor]
 
 
-def leaves(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, list | tuple | dict) and not isinstance(tree, TensorSpec):
-        for item in tree.values() if isinstance(tree, dict) else tree:
-            yield from leaves(item)
-    elif tree is not None:
-        yield tree
-
-
 def lower(routine: Routine, streamed: Collection[str], frozen: Collection[str]) -> Lowered:
     slots = {
         slot: Buffer(spec.numel, spec.dtype, "stream" if slot in streamed else "state", slot in frozen, slot)
@@ -56,22 +55,28 @@ def lower(routine: Routine, streamed: Collection[str], frozen: Collection[str]) 
     }
     values: dict[fx.Node, Any] = {n: Stored(spec_of(n).shape, slots[s]) for s, n in routine.read_nodes.items()}
     effects: list[Tensor] = []
-    for node in routine.graph.nodes:
-        if node.op == "call_function":
-            start = next_serial()
-            arguments = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-            try:
-                values[node] = _lower_node(node, *arguments, depth=0)
-            except Decline:
-                call = Call(node, arguments, [x for x in leaves(arguments) if isinstance(x, Tensor)], has_effect(node))
-                values[node] = _results(call, spec_of(node), ())
-                effects += [call] * call.effect
-            pending = list(leaves(values[node]))
-            while pending:
-                tensor = pending.pop()
-                if tensor.serial > start and tensor.node is None:
-                    tensor.node = node
-                    pending += () if isinstance(tensor, BoxSum) else tensor.sources
+
+    def apply(node: fx.Node, args: Any, kwargs: Any) -> Any:
+        start, arguments = next_serial(), (args, kwargs)
+        if node.target in _CHECKS and (condition := args[0]).dtype == torch.bool and condition.numel:
+            effects.append(check_none(pointwise(operator.invert, condition), _CHECKS[node.target], args[1]))
+            effects[-1].node = node
+            return []
+        try:
+            result = _lower_node(node, args, kwargs, depth=0)
+        except Decline as decline:
+            call = Call(node, arguments, leaves(arguments, Tensor), has_effect(node), decline.reason())
+            result = _results(call, spec_of(node), ())
+            effects.extend([call] * call.effect)
+        pending = leaves(result)
+        while pending:
+            tensor = pending.pop()
+            if tensor.serial > start and tensor.node is None:
+                tensor.node = node
+                pending += () if isinstance(tensor, BoxSum) else tensor.sources
+        return result
+
+    interpret(routine.graph.nodes, values, apply)
     return Lowered(slots, {slot: values[node] for slot, node in routine.write_nodes.items()}, effects)
 
 
@@ -89,16 +94,15 @@ def _lower_node(node: fx.Node, args: Any, kwargs: Any, depth: int) -> Any:
         if spec.numel == 1 and spec.dtype in COMPUTED_AS:
             return full(spec.shape, args[0].item(), spec.dtype)
         return Stored(spec.shape, Buffer(spec.numel, spec.dtype, "constant", True, args[0].contiguous()))
-    given = list(leaves((args, kwargs)))
-    tensors = [value for value in given if isinstance(value, Tensor)]
-    require(not has_effect(node) and not any(isinstance(value, complex) for value in given))
-    require(all(value.dtype in COMPUTED_AS for value in (*tensors, *leaves(spec))))
-    rule = RULES.get(node.target)
+    tensors, rule = leaves((args, kwargs), Tensor), RULES.get(node.target)
+    require(not has_effect(node), "it acts on the host")
+    require(not leaves((args, kwargs), complex), "native code has no complex numbers")
+    for value in (*tensors, *leaves(spec)):
+        require(value.dtype in COMPUTED_AS, f"native code has no {value.dtype}")
+    require(getattr(rule, "takes_empty", False) or all(tensor.numel for tensor in tensors), _EMPTY)
     if rule is None:
-        require(all(tensor.numel for tensor in tensors))
         return _conform(_decompose(node, args, kwargs, depth), spec)
-    require(getattr(rule, "takes_empty", False) or all(tensor.numel for tensor in tensors))
-    require(next(leaves(spec)).numel)
+    require(leaves(spec)[0].numel, _EMPTY)
     return _conform(rule(spec, *args, **kwargs), spec)
 
 
@@ -115,12 +119,12 @@ def _conform(result: Any, spec: Any) -> Any:
 
 def _decompose(node: fx.Node, args: Any, kwargs: Any, depth: int) -> Any:
     op = node.target
-    require(isinstance(op, OpOverload) and depth < _DEEPEST_DECOMPOSITION)
+    require(isinstance(op, OpOverload) and depth < _DEEPEST_DECOMPOSITION, _NO_RULE)
     assert isinstance(op, OpOverload)
-    require(torch.Tag.pointwise in op.tags or op.overloadpacket in _WORTH_DECOMPOSING)
+    require(torch.Tag.pointwise in op.tags or op.overloadpacket in _WORTH_DECOMPOSING, _NO_RULE)
     statement = decomposition(op)
     if statement is None:
-        raise Decline
+        raise Decline(_NO_RULE)
     sources = {source.name: source for source in node.all_input_nodes}
     operands = {n.name: x for n, x in zip(leaves((node.args, node.kwargs)), leaves((args, kwargs)), strict=True)
                 if isinstance(n, fx.Node)}  # fmt: skip
@@ -135,12 +139,10 @@ def _decompose(node: fx.Node, args: Any, kwargs: Any, depth: int) -> Any:
     with contextlib.suppress(Untraceable, RuntimeError), torch.no_grad():
         routine = trace(restated, {name: spec_of(source) for name, source in sources.items()})
     if routine is None or set(routine.reads) != set(sources):
-        raise Decline
+        raise Decline(_NO_RULE)
     values = {placeholder: operands[name] for name, placeholder in routine.read_nodes.items()}
-    for inner in routine.graph.nodes:
-        if inner.op == "call_function":
-            require(inner.target is not op)
-            values[inner] = _lower_node(inner, *fx.map_arg((inner.args, inner.kwargs), values.__getitem__), depth + 1)
+    require(not routine.graph.find_nodes(op="call_function", target=op), _NO_RULE)
+    interpret(routine.graph.nodes, values, functools.partial(_lower_node, depth=depth + 1))
     results = {slot: values[inner] for slot, inner in routine.write_nodes.items()}
     if isinstance(spec_of(node), list):
         return [results.get(f"result/{position}") for position in range(len(spec_of(node)))]

@@ -56,8 +56,11 @@ def moments(x: Tensor, axes: Sequence[int], correction: float = 0) -> tuple[Tens
 
 def guarded(x: Tensor, bad: Tensor, error: type[Exception], message: str) -> Tensor:
     """`x`, for which a run raises `error` if any of `bad` is true."""
-    check = Check(reduce(cast(bad, torch.int32), range(bad.ndim), "max"), error, message)
-    return Map(x.shape, x.dtype, [x, check], x.at, free=True)
+    return Map(x.shape, x.dtype, [x, check_none(bad, error, message)], x.at, free=True)
+
+
+def check_none(bad: Tensor, error: type[Exception], message: str) -> Check:
+    return Check(reduce(cast(bad, torch.int32), range(bad.ndim), "max"), error, message)
 
 
 def _axes(x: Tensor, axes: Any) -> Sequence[int]:

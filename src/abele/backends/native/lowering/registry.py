@@ -4,7 +4,9 @@ A rule takes the spec of the node's result, then the node's arguments with a `Te
 converted to the spec's dtype. It raises `Decline` to leave the node to PyTorch's kernel.
 """
 
+import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,12 +20,16 @@ RULES: dict[Any, Rule] = {}
 
 
 class Decline(Exception):
-    pass
+    def reason(self) -> str:
+        """What was given, or else the condition that did not hold."""
+        frames = [frame for frame in traceback.extract_tb(self.__traceback__) if frame.name != "require"]
+        condition = (frames[-1].line or "").partition("  #")[0].removeprefix("require(").removesuffix(")")
+        return str(self) or f"its rule, in {Path(frames[-1].filename).name}, needs `{condition}`"
 
 
-def require(condition: object) -> None:
+def require(condition: object, reason: str = "") -> None:
     if not condition:
-        raise Decline
+        raise Decline(reason)
 
 
 def lowers(*targets: Any) -> Callable[[Rule], Rule]:

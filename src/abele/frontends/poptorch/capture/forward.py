@@ -26,7 +26,6 @@ from abele.frontends.poptorch.structure import hollow, matching, tensors_in
 from abele.frontends.poptorch.weights import Weight, standing_in
 from abele.ir import REBOUND, Result, Tensors, TensorSpec
 from abele.ir.memory import Block
-from abele.runtime import device
 from abele.sdk.names import GRADIENT
 from abele.torch_compat.modules import unchecked_distributions
 from abele.trace import is_tracing
@@ -88,7 +87,9 @@ class Capture:
         self.options, self.training, self.anchors, self.grouped = options, training, anchors, grouped
         #: The arguments, and parts of them, that are passed as they are.
         self.objects, self._is_nested = arguments.objects(), arguments.is_nested()
-        self.grad_enabled = training or torch.is_grad_enabled()
+        self._wants_grad = training or torch.is_grad_enabled()
+        #: While it is traced, the record of what it can reach.
+        self.snapshot: Snapshot | None = None
         #: What the module last returned. Only its structure matters.
         self.result: Any = None
         self.result_count = 0
@@ -102,6 +103,7 @@ class Capture:
         #: and exactly.
         self.layouts: tuple[list[Block], list[Block]] = ([], [])
         self.classes: dict[str, type[torch.Tensor]] = {}
+        self.device = torch.device("cpu")
         self._warned: set[str] = set()
         self.start_over(dict(weights))
 
@@ -111,6 +113,7 @@ class Capture:
         self.weights |= weights
         self.synced &= {name for name in weights if keep_synced and weights[name].kind == "Tensor"}
         self.blocks: list[Block] = []
+        self.grad_enabled = self._wants_grad
         #: Whether the pass can tell layouts apart, and whether it has been given the exact ones.
         self.reads_layouts = self.is_exact = False
         #: Whether it hands work to other threads.
@@ -157,7 +160,9 @@ class Capture:
                 recorder.aliases = replacements
             this = context.Pass(options, self.training, given)
             this.notes["losses"] = losses = Losses()
-            observer = Observer(this, replacements, names, device(), bool(self.blocks or input_blocks))
+            if self.snapshot:
+                this.on_host = self.snapshot.excusing
+            observer = Observer(this, replacements, names, self.device, bool(self.blocks or input_blocks))
             arguments = self.arguments.with_tensors(given, set(map(id, self.objects)))
             before = Snapshot({"": arguments.named()}, code=False) if self._is_nested else None
             with self._surroundings(this, stand_ins, names, first), observer:
@@ -264,7 +269,7 @@ class Capture:
     def _surroundings(
         self, this: context.Pass, stand_ins: Tensors, names: TensorNames | None, first: bool
     ) -> Iterator[None]:
-        options, target = self.options, device()
+        options, target = self.options, self.device
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._on_device(this, stand_ins))
             stack.enter_context(leniency.recurrent_layers_of_any_dtype(self.module))

@@ -177,6 +177,7 @@ class Snapshot:
         #: The objects that can change without becoming other objects. They are held, so that the ids stay theirs.
         self.objects: dict[int, Any] = {}
         self._tables: list[tuple[Place, Any, Access, dict[Any, Any], Iterable[Any] | None]] = []
+        self.excused: set[Any] = set()
         self._code, self._names = code, {"forward", "__call__"}
         self._packages: set[str] = set()
         self._unnamed: dict[str, list[tuple[Any, Place]]] = {}
@@ -274,7 +275,19 @@ class Snapshot:
                 (item, place.step(access, key)) for key, item in table.items() if type(item) not in _LEAVES
             ]
 
+    @contextlib.contextmanager
+    def excusing(self) -> Iterator[None]:
+        """The places that change inside are left out of `changes`."""
+        before = self._differences()
+        yield
+        for key, change in self._differences().items():
+            if key not in before or not identical(change.place.path[-1][0], before[key].after, change.after):
+                self.excused.add(key)
+
     def changes(self) -> list[Change]:
+        return [change for key, change in self._differences().items() if key not in self.excused]
+
+    def _differences(self) -> dict[Any, Change]:
         """Each place that holds another object now, unless that is an equal one with the very same tensors."""
         found = {}
         for place, owner, access, before, keys in self._tables:
@@ -283,7 +296,7 @@ class Snapshot:
                 old, new = before.get(key, ABSENT), now.get(key, ABSENT)
                 if not identical(access, old, new) and not self._is_equal(access, old, new):
                     found[id(owner), id(access), key] = Change(place.step(access, key), owner, old, new)
-        return list(found.values())
+        return found
 
     def _is_equal(self, access: Access, old: Any, new: Any) -> bool:
         if access is DRAWS or (found := matching(old, new)) is None:
@@ -291,7 +304,7 @@ class Snapshot:
         return not found or identical(CONTENTS, found, tensors_in(old))
 
     def restore(self) -> None:
-        for change in self.changes():
+        for change in self._differences().values():
             change.undo()
 
 

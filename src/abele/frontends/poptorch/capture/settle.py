@@ -22,6 +22,7 @@ from abele.frontends.poptorch.weights import Weight, weights_of
 from abele.ir import CHANGED, KEPT, Routine, Tensors, TensorSpec, ancestors, constant, evaluate, has_effect
 from abele.ir.compare import Difference, unify
 from abele.ir.step import OUTPUT, STATE
+from abele.ops.bodies import CHANGES_TRAINED
 from abele.passes.differentiate import MicroStep, Tracer
 from abele.torch_compat.generator import is_marked
 from abele.torch_compat.optimizers import times_changed
@@ -42,7 +43,8 @@ class _Run(NamedTuple):
 
     @property
     def routine(self) -> Routine:
-        return self.step.stages["differentiate"]
+        assert self.step.routine
+        return self.step.routine
 
     @property
     def results(self) -> dict[str, fx.Node]:
@@ -84,7 +86,7 @@ class Settler:
 
     @compile_hooks()
     def __call__(self, tracer: Tracer, given: Tensors) -> tuple[MicroStep, Tensors]:
-        self.tracer = tracer
+        self.tracer, self.capture.device = tracer, tracer.device
         self.given = {name: value for name, value in given.items() if name not in self.capture.synced}
         self._start_over()
         self.host.follow_the_users_module()
@@ -104,6 +106,7 @@ class Settler:
         self._share(step)
         self.host.start()
         del self.origin, self.given
+        self.capture.snapshot = None
         return step, state
 
     def _start_over(self) -> None:
@@ -114,7 +117,8 @@ class Settler:
         self.host.kept, self.host.places, self.host.initial = [], {}, None
 
     def _snapshot(self) -> Snapshot:
-        return Snapshot({"self": self.capture.module, "an argument": self.capture.objects})
+        self.capture.snapshot = Snapshot({"self": self.capture.module, "an argument": self.capture.objects})
+        return self.capture.snapshot
 
     def _state(self) -> Tensors:
         state = self.values(list(self.capture.weights))
@@ -173,6 +177,10 @@ class Settler:
         places = [change.place for change in changes if tensors_in(change.after, self.origin.objects)]
         is_behind = self.host.mirror([*places, *self.host.places.values()])
         writes_inputs = any(name.startswith(CHANGED) for name in run.step.outputs)
+        if capture.grad_enabled and not capture.training and CHANGES_TRAINED in run.step.untraceable:
+            # Inference seldom needs gradients. If this pass does, the next trace raises, and it runs as Python.
+            capture.grad_enabled = False
+            return True
         return bool(adopted) | is_behind | capture.be_exact(writes_inputs)
 
     def _adopt(self, tensors: list[Tensor]) -> None:
@@ -223,6 +231,7 @@ class Settler:
     def _carrying(self, left: list[_Left], names: set[str]) -> Iterator[Snapshot]:
         """Inside, the named tensors are state. Afterwards all is as the first run left it."""
         later, weights = self._snapshot(), self.capture.weights
+        later.excused = self.origin.excused
         try:
             for change, value, tensors, _ in left:
                 own = {name: tensor.detach().clone() for name, tensor in tensors.items() if name in names}
@@ -383,6 +392,7 @@ class Settler:
 
     def _as_python(self, cause: Untraceable) -> MicroStep:
         self.origin.restore()
+        self.capture.snapshot = None
         everywhere = self.capture.everywhere
         self._start_over()
         self.capture.everywhere = everywhere

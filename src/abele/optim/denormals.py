@@ -25,11 +25,11 @@ class Flusher:
         self.plan, self.slots = plan, slots
         self.steps = [(cohort, slots[cohort.step]) for cohort in plan.cohorts if slots[cohort.step].is_cpu]
 
-    def updates_left(self) -> int:
-        """How many updates may run before the next call of `flush`."""
-        return _PERIOD - max([int(step.item()) % _PERIOD for _, step in self.steps], default=0)
+    def is_due(self, slots: Tensors) -> Tensor:
+        periods = torch.stack([slots[cohort.step] for cohort, _ in self.steps]) / _PERIOD
+        return (periods.floor() == periods).any()
 
-    def flush(self) -> None:
+    def flush(self, *_: object) -> None:
         for cohort, step in self.steps:
             if (count := step.item()) and count % _PERIOD == 0:
                 self._flush(cohort)

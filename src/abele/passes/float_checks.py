@@ -1,15 +1,47 @@
 """Floating-point exceptions: an operation that makes a NaN or an infinity out of ordinary numbers is an error."""
 
+import dataclasses
+import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from abele.backends.interpreter import store
+from abele.backends.replay import as_function
 from abele.errors import AbeleError
+from abele.ir import Tensors
+from abele.ir.program import Run, Work
+from abele.ir.trees import leaves
+from abele.passes.draft import Draft
 from abele.torch_compat.modes import DispatchMode
 
 _COMPARISONS = {"gt", "ge", "lt", "le", "eq", "ne"}
+
+
+def check_floats(draft: Draft) -> None:
+    """Run each micro-batch op by op, under the checks."""
+    for turn in draft.turns if draft.config.float_checks else ():
+        (first,) = turn.body
+        work = _replayed(first) if isinstance(first, Run) else first
+        assert isinstance(work, Work)
+        turn.body = [dataclasses.replace(work, function=functools.partial(_checked, work.function))]
+
+
+def _replayed(run: Run) -> Work:
+    routine, function = run.routine, as_function(run.routine)
+
+    def call(slots: Tensors, *_: Any) -> Tensors:
+        values = function(*(slots[slot] for slot in routine.reads))
+        return store(slots, {slot: value.clone() for slot, value in zip(routine.writes, values, strict=True)})
+
+    return Work(routine.name, call, list(routine.specs), run.refs)
+
+
+def _checked(function: Callable[..., Any], *arguments: Any) -> Any:
+    with FloatChecks():
+        return function(*arguments)
 
 
 class FloatChecks(DispatchMode):
@@ -17,14 +49,14 @@ class FloatChecks(DispatchMode):
     except that a comparison, which would hide a NaN, refuses one."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = list(_floats([args, list((kwargs or {}).values())]))
+        given = _floats((args, kwargs))
         had_nan, had_infinity = _any(given, torch.isnan, math.isnan), _any(given, torch.isinf, math.isinf)
         if had_nan and func.overloadpacket.__name__ in _COMPARISONS:
             raise _exception(func, "a NaN was compared")
         result = func(*args, **(kwargs or {}))
         if had_nan or "empty" in func.__name__:
             return result
-        made = list(_floats([result]))
+        made = _floats(result)
         if _any(made, torch.isnan, math.isnan):
             raise _exception(func, "an invalid operation gave NaN")
         if not had_infinity and _any(made, torch.isinf, math.isinf):
@@ -32,12 +64,8 @@ class FloatChecks(DispatchMode):
         return result
 
 
-def _floats(values: Iterable[Any]) -> Iterator[torch.Tensor | float]:
-    for value in values:
-        if isinstance(value, list | tuple):
-            yield from _floats(value)
-        elif isinstance(value, float) or (isinstance(value, torch.Tensor) and value.is_floating_point()):
-            yield value
+def _floats(tree: Any) -> list[Any]:
+    return [x for x in leaves(tree, float | torch.Tensor) if isinstance(x, float) or x.is_floating_point()]
 
 
 def _any(values: list[Any], of_tensor: Callable[[Any], torch.Tensor], of_number: Callable[[Any], bool]) -> bool:

@@ -1,0 +1,305 @@
+"""Lays a program out as the rows that `driver.cpp` follows."""
+
+import ctypes
+import enum
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from abele.backends.native import memory
+from abele.backends.native.emit import Emitted
+from abele.backends.native.kernel import Dense, Guard, HostCall, Journal, Kernel
+from abele.backends.native.scalar import Buffer
+from abele.backends.native.units import KEPT, SCRATCH, SET_UP, Body, Choice, Loop, Region, Unit
+from abele.errors import AbeleError
+from abele.ir import Routine, Tensors
+from abele.ir.program import Advance, Program, Ref, Repeat, Row, Run, Stamp, Statement, Timed, When, Work, statements
+
+Op = enum.IntEnum("Op", "KERNEL CHECK STOP ADD POINT LOAD STORE COPY BELOW CALL RETURN CLOCK PAUSE LEAVE", start=0)
+#: A loop within a routine looks at the clock once in this many trips.
+_TRIPS_A_PAUSE = 256
+#: A register, and a number of bytes past the address that it holds.
+Address = tuple[int, int]
+
+
+class Code(NamedTuple):
+    """A unit with its regions, compiled."""
+
+    unit: Unit
+    emitted: Mapping[Kernel, Emitted]
+    library: ctypes.CDLL
+
+
+class Callback(NamedTuple):
+    call: HostCall
+    addresses: dict[Buffer, Address]
+
+
+class Undo(NamedTuple):
+    """If the program stops in these rows, the journal has entries."""
+
+    rows: range
+    journal: Journal
+    addresses: dict[Buffer, Address]
+
+
+class Assembler:
+    def __init__(self, program: Program, code: Mapping[Routine, Code]) -> None:
+        self.program, self._code = program, code
+        self.rows: list[list[int]] = []
+        self.arguments: list[Address] = []
+        self.registers: list[int] = []
+        #: What Python must do where the driver stops at a row. At any other it goes on.
+        self.stops: dict[int, Guard | Callback | Work | None] = {}
+        self.kernels: dict[int, Kernel] = {}
+        self.undo: list[Undo] = []
+        #: The memory that the registers point to.
+        self.blocks: list[torch.Tensor] = []
+        self.temporaries: Tensors = {}
+        #: For each `Timed` region, its seconds and when it last began.
+        self.clocks: Tensors = {}
+        #: For each unit, the register and the size of the block that its set-up alone needs.
+        self.set_up_blocks: list[tuple[int, int]] = []
+        self._places: dict[Unit, dict[Any, int]] = {}
+        self._zero, self._one, self.index = self._register(0), self._register(1), self._register(0)
+        #: The register of each stream's address. The next holds the bytes from row to row.
+        self.streams = {name: [self._register(0), self._register(0)][0] for name in program.streams}
+
+        self._entries = {routine: self._subroutine(*each) for routine, each in code.items()}
+        self.set_up = len(self.rows)
+        for each in code.values():
+            self._steps(each.unit, each.unit.set_up, each)
+        self._stop(None)
+        self.main = self._row(Op.ADD, self.index, self._zero, -1)
+        self._statements(program.body)
+        self._stop(None)
+
+    def _register(self, value: int) -> int:
+        self.registers.append(value)
+        return len(self.registers) - 1
+
+    def _pointer(self, tensor: torch.Tensor) -> int:
+        self.blocks.append(tensor)
+        return self._register(tensor.data_ptr())
+
+    def _row(self, op: Any, a: int = 0, b: int = 0, c: int = 0, d: int = 0, e: int = 0, wait: bool = False) -> int:
+        self.rows.append([op, wait, a, b, c, d, e])
+        return len(self.rows) - 1
+
+    def _stop(self, what: Guard | Callback | Work | None) -> None:
+        self.stops[self._row(Op.STOP)] = what
+
+    def _jump(self, low: int | None = None, high: int | None = None) -> int:
+        """A jump forward, if one register is below another or else always. `_land` says where to."""
+        return self._row(Op.BELOW, self._zero if low is None else low, self._one if high is None else high)
+
+    def _land(self, *jumps: int) -> None:
+        for jump in jumps:
+            self.rows[jump][4] = len(self.rows)
+
+    def _jump_unless(self, flag: Address, wait: bool = True) -> int:
+        value = self._register(0)
+        self._row(Op.LOAD, value, flag[0], 1, flag[1], wait=wait)
+        return self._jump(value, self._one)
+
+    # The program
+
+    def _statements(self, body: Sequence[Statement]) -> None:
+        for statement in body:
+            match statement:
+                case Run():
+                    self._run(statement)
+                case Work():
+                    self._stop(statement)
+                case Repeat(count, inner):
+                    done = self._register(0)
+                    start = self._row(Op.ADD, done, self._zero, 0) + 1
+                    self._statements(inner)
+                    self._row(Op.ADD, done, done, 1)
+                    self._row(Op.BELOW, done, self._register(count), start)
+                case When(flag, inner):
+                    skip = self._jump_unless((self._pointer(self.program.state[flag]), 0), flag in self._written)
+                    self._statements(inner)
+                    self._land(skip)
+                case Timed(name, inner):
+                    clock = self._pointer(self.clocks.setdefault(name, torch.zeros(2, dtype=torch.float64)))
+                    self._row(Op.CLOCK, clock, 8, wait=True)
+                    self._statements(inner)
+                    self._row(Op.CLOCK, clock, 0, 1, wait=True)
+                case Advance():
+                    self._row(Op.ADD, self.index, self.index, 1)
+                    self._row(Op.PAUSE, self._zero)
+                case Stamp(row, moment):
+                    self._point(address := self._register(0), row)
+                    self._row(Op.CLOCK, address, 8 * moment, wait=True)
+
+    @property
+    def _runs(self) -> list[Run]:
+        return [statement for statement in statements(self.program.body) if isinstance(statement, Run)]
+
+    @property
+    def _written(self) -> set[Ref]:
+        return {run.ref(slot) for run in self._runs for slot in run.routine.writes}
+
+    def _point(self, register: int, row: Row) -> None:
+        spec = self.program.streams[row.stream].spec
+        column = row.column * spec.numel * spec.dtype.itemsize
+        self._row(Op.POINT, register, self.streams[row.stream], self.index, column, row.period)
+
+    def _tensor(self, name: str, buffer: Buffer, shape: Sequence[int]) -> torch.Tensor:
+        if name in self.program.state:
+            tensor = self.program.state[name]
+            if (tensor.numel(), tensor.dtype) != (buffer.numel, buffer.dtype) or not tensor.is_contiguous():
+                raise AbeleError(f"{name} must be a contiguous tensor of {buffer.numel} {buffer.dtype}.")
+            return tensor
+        if name not in self.temporaries:
+            self.temporaries[name] = torch.zeros(shape, dtype=buffer.dtype)
+        return self.temporaries[name]
+
+    def _subroutine(self, unit: Unit, *rest: Any) -> tuple[int, int, list[str]]:
+        """Gives its first row, the register for the way back, and the slots that each caller must point to."""
+        places, specs, moving = self._places_of(unit), unit.routine.specs, []
+        for which in (SCRATCH, KEPT):
+            self.blocks.append(memory.allocate(unit.arenas[which].size))
+            self.registers[places[which]] = self.blocks[-1].data_ptr()
+        self.set_up_blocks += [(places[SET_UP], unit.arenas[SET_UP].size)] * bool(unit.set_up)
+        runs = [run for run in self._runs if run.routine is unit.routine]
+        for slot, buffer in unit.slots.items():
+            ref, *others = {run.ref(slot) for run in runs}
+            if buffer in places and (others or isinstance(ref, Row)):
+                moving.append(slot)
+            elif isinstance(ref, str):
+                address = self._tensor(ref, buffer, specs[slot].shape).data_ptr()
+                self.registers[places[buffer] if buffer in places else self._register(0)] = address
+        start, back = len(self.rows), self._register(0)
+        self._steps(unit, unit.main, Code(unit, *rest))
+        self._row(Op.RETURN, back)
+        return start, back, moving
+
+    def _run(self, run: Run) -> None:
+        unit, (start, back, moving) = self._code[run.routine].unit, self._entries[run.routine]
+        specs = run.routine.specs if moving else {}
+        for slot in moving:
+            ref, register = run.ref(slot), self._places[unit][unit.slots[slot]]
+            if isinstance(ref, Row):
+                self._point(register, ref)
+            else:
+                self._row(
+                    Op.ADD, register, self._zero, self._tensor(ref, unit.slots[slot], specs[slot].shape).data_ptr()
+                )
+        self._row(Op.CALL, back, 0, start)
+
+    # Units
+
+    def _places_of(self, unit: Unit) -> dict[Any, int]:
+        """The register of each block of memory, slot and constant that the unit uses."""
+        if unit not in self._places:
+            places: dict[Any, int] = {which: self._register(0) for which in (SCRATCH, KEPT, SET_UP)}
+            for buffer in {b: None for step in unit.steps for b in (*step.reads, *step.writes) if b.kind != "scratch"}:
+                places[buffer] = self._pointer(buffer.source) if buffer.kind == "constant" else self._register(0)
+            self._places[unit] = places
+        return self._places[unit]
+
+    def _address(self, unit: Unit, buffer: Buffer, offset: int = 0) -> Address:
+        places, offset = self._places_of(unit), offset * buffer.dtype.itemsize
+        if buffer in places:
+            return places[buffer], offset
+        which = next(which for which, arena in enumerate(unit.arenas) if buffer in arena.offsets)
+        return places[which], unit.arenas[which].offsets[buffer] + offset
+
+    def _addresses(self, unit: Unit, step: Any) -> dict[Buffer, Address]:
+        return {buffer: self._address(unit, buffer) for buffer in (*step.reads, *step.writes)}
+
+    def _steps(self, unit: Unit, steps: Sequence[Any], code: Code) -> None:
+        shared = [code.emitted[step].parts > 0 if isinstance(step, Kernel) else True for step in steps]
+        offsets = unit.arenas[SCRATCH if steps is unit.main else SET_UP].offsets
+        written: dict[Buffer, int] = {}
+        for position, (step, wait) in enumerate(zip(steps, memory.waits(steps, shared, offsets), strict=True)):
+            wait = wait or not position
+            if isinstance(step, Kernel):
+                symbol, buffers, tasks, parts = code.emitted[step]
+                function = ctypes.cast(code.library[symbol], ctypes.c_void_p).value or 0
+                row = self._row(Op.KERNEL, function, tasks, parts, len(self.arguments), len(buffers), wait)
+                self.arguments += [self._address(unit, buffer) for buffer in buffers]
+                self.kernels[row] = step
+                written |= dict.fromkeys(step.writes, row)
+            elif isinstance(step, Guard):
+                self.stops[self._row(Op.CHECK, *self._address(unit, step.flags, step.offset), wait=wait)] = step
+            elif isinstance(step, HostCall):
+                self._stop(Callback(step, self._addresses(unit, step)))
+            elif isinstance(step, Journal):
+                end = self._row(Op.ADD, self._zero, self._zero, wait=wait)
+                self.undo.append(Undo(range(written[step.saved] + 1, end), step, self._addresses(unit, step)))
+            else:
+                self._row(Op.ADD, self._zero, self._zero, wait=True)
+                self._region(unit, step, code)
+
+    def _dense(self, unit: Unit, dense: Dense) -> Address:
+        return self._address(unit, dense.buffer, dense.offset)
+
+    def _enter(self, unit: Unit, body: Body) -> None:
+        """Point the body's registers into its caller's memory."""
+        places = self._places_of(body.unit)
+        for which, buffer in body.blocks.items():
+            self._row(Op.ADD, places[which], *self._address(unit, buffer))
+        for slot, dense in body.slots.items():
+            if (buffer := body.unit.slots[slot]) in places:
+                self._row(Op.ADD, places[buffer], *self._dense(unit, dense))
+
+    def _region(self, unit: Unit, region: Region, code: Code) -> None:
+        for body in region.bodies:
+            self._enter(unit, body)
+        first = region.bodies[0].unit
+        if isinstance(region, Loop):
+            self._loop(unit, region, first, code)
+        elif isinstance(region, Choice):
+            otherwise = self._jump_unless(self._dense(unit, region.condition))
+            self._steps(first, first.main, code)
+            end = self._jump()
+            self._land(otherwise)
+            self._steps(region.bodies[1].unit, region.bodies[1].unit.main, code)
+            self._land(end)
+        else:
+            self._steps(first, first.set_up, code)
+
+    def _loop(self, unit: Unit, loop: Loop, body: Unit, code: Code) -> None:
+        done, count, places = self._register(0), self._register(0), self._places_of(body)
+        if not any(code.emitted[kernel].parts for kernel, _ in body.kernels() if not kernel.frozen):
+            self._row(Op.LEAVE)
+        for source, target in [*loop.carried, *filter(None, [loop.condition])]:
+            self._row(Op.COPY, *self._dense(unit, target), *self._dense(unit, source), _bytes(target))
+        (register, offset), (counter, at) = self._dense(unit, loop.count), self._dense(unit, loop.done)
+        self._row(Op.LOAD, count, register, 8, offset)
+        self._row(Op.ADD, done, self._zero, 0)
+        rows = self._register(min((stacked.shape[0] for stacked in loop.items.values()), default=2**62))
+        if loop.items:
+            full = None if loop.condition else self._jump(self._register(self.registers[rows] - 1), count)
+            for stacked in loop.items.values():
+                self._row(Op.COPY, *self._dense(unit, stacked), -1, 0, _bytes(stacked))
+            self._land(*[] if full is None else [full])
+        start = len(self.rows)
+        self._row(Op.STORE, counter, done, 0, at, wait=True)
+        more = self._jump(done, count)
+        ends = [self._jump()]
+        self._land(more)
+        if loop.condition:
+            ends.append(self._jump_unless(self._dense(unit, loop.condition[1])))
+        if loop.items:
+            fits = self._jump(done, rows)
+            message = f"A loop has room for the values of {self.registers[rows]} iterations, but it runs for longer."
+            self._stop(Guard(loop.done.buffer, 0, AbeleError, message, loop.node.meta.get("line")))
+            self._land(fits)
+        self._steps(body, body.main, code)
+        for slot in loop.items:
+            if (buffer := body.slots[slot]) in places:
+                self._row(Op.ADD, places[buffer], places[buffer], buffer.nbytes)
+        self._row(Op.ADD, done, done, 1)
+        self._row(Op.PAUSE, done, _TRIPS_A_PAUSE - 1)
+        self._row(Op.BELOW, self._zero, self._one, start)
+        self._land(*ends)
+
+
+def _bytes(dense: Dense) -> int:
+    return math.prod(dense.shape) * dense.buffer.dtype.itemsize

@@ -1,0 +1,41 @@
+"""Where and how one model runs. What its code does not set comes from the environment."""
+
+import os
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from abele.errors import AbeleError
+from abele.passes.pipeline import OPTIONAL
+from abele.runtime import distributed
+
+
+class Settings(NamedTuple):
+    backend: str
+    device: torch.device
+    threads: int | None
+    passes_off: frozenset[str]
+    check: bool
+    #: How the backend was chosen, for messages.
+    source: str
+
+    @classmethod
+    def of(
+        cls,
+        backend: str | None = None,
+        device: Any = None,
+        threads: int | None = None,
+        passes_off: Iterable[str] | None = None,
+    ) -> "Settings":
+        source = "the backend that was set for it" if backend else "ABELE_BACKEND"
+        backend = backend or os.environ.get("ABELE_BACKEND") or "auto"
+        if backend not in ("auto", "native", "replay"):
+            raise AbeleError(f"{source[0].upper()}{source[1:]} is {backend!r}. Set it to auto, native or replay.")
+        if threads is not None and (type(threads) is not int or threads < 1):
+            raise AbeleError(f"The number of threads must be a whole number of at least 1, and is {threads!r}.")
+        names = os.environ.get("ABELE_PASSES_OFF", "") if passes_off is None else passes_off
+        off = frozenset(names.replace(",", " ").split() if isinstance(names, str) else names)
+        for name in sorted(off.difference(OPTIONAL)):
+            raise AbeleError(f"There is no pass {name!r} to switch off. These can be: {', '.join(OPTIONAL)}.")
+        return cls(backend, distributed.device(device), threads, off, os.environ.get("ABELE_CHECK") == "1", source)
