@@ -1,5 +1,7 @@
 """The models that are raced, as plain PyTorch, with their data."""
 
+import functools
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -134,6 +136,22 @@ class Recurrent(nn.Module):
         return self.head(self.lstm(x)[0][:, -1])
 
 
+class Looped(nn.Module):
+    """A `for_loop` under Abele. The peers unroll it."""
+
+    def __init__(self, trips: int = 1000) -> None:
+        super().__init__()
+        self.linear, self.trips = nn.Linear(64, 64), trips
+
+    def forward(self, x):
+        def trip(h):
+            return torch.tanh(self.linear(h) + x)
+
+        if poptorch := sys.modules.get("poptorch"):
+            return poptorch.for_loop(self.trips, trip, [x])[0]
+        return functools.reduce(lambda h, _: trip(h), range(self.trips), x)
+
+
 class FirstOutput(nn.Module):
     def __init__(self, inner: nn.Module) -> None:
         super().__init__()
@@ -203,6 +221,7 @@ ROWS = {
     "train-half": Row(_encoder, (8, 64), _TORCH, 2, tokens=1000, half=True),
     "infer-bert": Row(bert, (1, 128), _RUNTIMES, tokens=30000, training=False),
     "infer-resnet": Row(resnet, (1, 3, 224, 224), _RUNTIMES, training=False),
+    "infer-loop": Row(Looped, (8, 64), ("eager", "onnxruntime"), training=False),
     "train-graph": GraphRow(Rounds, (2000, 64, 20000), _TORCH),
     "train-gcn": GraphRow(lambda: stock_gnn("GCN"), (20000, 64, 200000), _TORCH),
     "train-gat": GraphRow(lambda: stock_gnn("GAT"), (20000, 64, 200000), _TORCH),

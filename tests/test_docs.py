@@ -26,3 +26,8 @@ def test_code_runs(name, tmp_path):
 def test_links_lead_to_files(name):
     links = re.findall(r"\]\(([\w./-]+)(?:#[\w-]*)?\)", PAGES[name].read_text("utf-8"))
     assert [link for link in links if not (PAGES[name].parent / link).exists()] == []
+
+
+def test_the_example_of_the_core_runs():
+    result = subprocess.run([sys.executable, ROOT / "examples/core.py"], capture_output=True, text=True)
+    assert result.returncode == 0 and "native: the loss falls" in result.stdout, result.stderr

@@ -161,7 +161,6 @@ class PoplarExecutor(Timed):
                 raise from_engine(error) from error
             finally:
                 if self._link:
-                    self._link.note_change()
                     self._weights_version = self._ownership.version = self._ownership.version + 1
                     program.hand_back()
 
@@ -330,14 +329,14 @@ class PoplarExecutor(Timed):
                 # As in the SDK, a new optimizer that has no state goes on with the old one's.
                 link.bring_level()
                 self._unlink()
+            if self._link and self._link.serves(optimizer):
+                self._link.send_edits()
             if program:
                 program.engine.set_optimizer(spec)
             self._optimizer = optimizer
             adopt(optimizer)
-            if self._link and self._link.serves(optimizer):
-                self._link.send_edits()
-                self._link.note_change()
-            elif program and self._options.connection_type != enums.ConnectionType.Never:
+            is_linked = self._link and self._link.serves(optimizer)
+            if program and not is_linked and self._options.connection_type != enums.ConnectionType.Never:
                 self._link_optimizer()
 
     def _catch_up(self) -> None:

@@ -47,8 +47,9 @@ class Link:
         }
         #: Whether another engine has since been given the state.
         self.was_taken = False
-        #: The fingerprint of what was fetched, until the engine moves on.
-        self._seen: int | None = None
+        #: The engine's count of micro-batches and its optimizer when the state was fetched, and its fingerprint then.
+        self._fetched: tuple[int, OptimizerSpec] | None = None
+        self._seen = 0
         #: The weights that were given a state.
         self._sent: set[str] = set()
         self._named = optimizer._device_state if isinstance(optimizer, optim.Optimizer) else None
@@ -80,21 +81,21 @@ class Link:
 
     @property
     def is_ahead(self) -> bool:
-        return self._seen is None
-
-    def note_change(self) -> None:
-        self._seen = None
+        return not self._fetched or self._fetched[0] != self._engine.micro_batches or self._fetched[1] is not self._spec
 
     def fetch(self) -> None:
         with self._engine.lock, torch.inference_mode(False):
             state = self._state()
             if state is None or state.source is not self or not self.is_ahead:
                 return
-            self._seen = 0  # Filling uses the state too, which must not fetch again.
+            self._fetched = (
+                self._engine.micro_batches,
+                self._spec,
+            )  # Filling uses the state too, which must not fetch again.
             try:
                 self._seen = self._fill(state)
             except BaseException:
-                self._seen = None
+                self._fetched = None
                 raise
 
     def _fill(self, state: dict[Any, Any]) -> int:
@@ -123,10 +124,15 @@ class Link:
 
     def send_edits(self) -> None:
         """Give the engine what was changed in `optimizer.state` since it was fetched."""
-        if self._seen is not None:
+        if not self.is_ahead:
             with self._engine.lock:
                 state = self._state()
-                if state is not None and state.source is self and self._seen not in (None, fingerprint(state)):
+                if (
+                    state is not None
+                    and state.source is self
+                    and not self.is_ahead
+                    and self._seen != fingerprint(state)
+                ):
                     self._send(state, {})
 
     def bring_level(self) -> None:
@@ -153,9 +159,9 @@ class Link:
         except AbeleError as error:
             raise Error(f"Cannot load the optimizer's state. {error}") from None
         self._sent = set(values)
+        self._fetched = None
         if self._named:
             self._named["fingerprint"] = None
-        self.note_change()
 
     def close(self, taken: bool = False) -> None:
         """Leave the state with the optimizer, which lets go of the engine."""
