@@ -17,7 +17,8 @@ class Store(NamedTuple):
     buffer: Buffer
     address: Index
     value: Scalar
-    accumulate: bool = False
+    #: The op that combines the value with what is there, if any.
+    accumulate: str = ""
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,10 @@ class Tensor:
         #: The node that it was lowered from.
         self.node: fx.Node | None = None
         self.place: Place | None = None
+        #: Axes along which it is known to repeat one value.
+        self.constant_along: Sequence[int] = ()
+        #: If it holds indices: itself after a check, by the size of the axis and whether they may be negative.
+        self.checked: dict[tuple[int, bool], Tensor] = {}
 
     @property
     def numel(self) -> int:
@@ -116,7 +120,8 @@ class Piece:
     target: Callable[[Point], Point]
     #: The tensors that `target` reads. With any, targets may coincide, so elements are written one after another.
     lookups: Sequence[Tensor] = ()
-    accumulate: bool = False
+    #: How an element is combined with what is there: `add`, `mul`, `max` or `min`. By default it replaces that.
+    accumulate: str = ""
 
 
 class Assembly(Tensor):
@@ -218,7 +223,10 @@ def expand(source: Tensor, shape: Iterable[int]) -> Tensor:
     if shape == source.shape:
         return source
     added = len(shape) - source.ndim
-    return view(source, shape, lambda i: [ZERO if n == 1 else j for j, n in zip(i[added:], source.shape, strict=True)])
+    sizes = source.shape
+    result = view(source, shape, lambda i: [ZERO if n == 1 else j for j, n in zip(i[added:], sizes, strict=True)])
+    result.constant_along = [axis for axis, size in enumerate((1,) * added + sizes) if size < shape[axis]]
+    return result
 
 
 def crop(source: Tensor, ranges: Sequence[range]) -> Tensor:

@@ -119,7 +119,7 @@ class _Sum(torch.autograd.Function):
 def rows(values: Tensor, index: Tensor, dim: int) -> Tensor:
     """Zeros for an absent edge."""
     present = index != ABSENT
-    picked = values.index_select(dim, index * present)
+    picked = values.index_select(dim, index.where(present, 0))
     return picked.where(_along(present, picked, dim), picked.new_zeros(()))
 
 

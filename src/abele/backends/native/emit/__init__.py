@@ -8,6 +8,7 @@ from abele.backends.native import costs
 from abele.backends.native.emit.function import Function
 from abele.backends.native.emit.loops import write_loops
 from abele.backends.native.emit.products import write_product
+from abele.backends.native.emit.scatters import write_scatter
 from abele.backends.native.kernel import Contraction, Kernel, join_loops, split_loops
 from abele.backends.native.scalar import Buffer
 from abele.backends.native.target import Target
@@ -43,13 +44,15 @@ class Source:
 
     def _add(self, kernel: Kernel, cycles: float, threads: bool) -> Emitted:
         function = Function(self._target.width)
-        parallel = threads and not kernel.ordered and cycles > _WORTH_SHARING
-        if isinstance(kernel.core, Contraction):
+        parallel, most_parts = threads and cycles > _WORTH_SHARING, _MOST_PARTS
+        if kernel.ordered:
+            tasks, most_parts = write_scatter(function, kernel, parallel), 1
+        elif isinstance(kernel.core, Contraction):
             tasks = write_product(function, kernel, parallel, self._declare)
         else:
             tasks = write_loops(function, kernel, parallel)
         symbol = self._kernels.setdefault(function.body(), f"kernel{len(self._kernels)}")
-        parts = int(min(cycles / _PART + 1, _MOST_PARTS)) if parallel and tasks > 1 else 0
+        parts = int(min(cycles / _PART + 1, most_parts)) if parallel and tasks > 1 else 0
         return Emitted(symbol, list(function.buffers), tasks, parts)
 
     def _declare(self, definition: str) -> str:

@@ -28,11 +28,23 @@ template <class V> INLINE V op_where(vi32 chosen, V a, V b) {
   else return V((convert(chosen, vi64) & vi64(a)) | (~convert(chosen, vi64) & vi64(b)));
 }
 
+// A vector of 64-bit numbers fills two registers. GCC would compare it a lane at a time.
+template <class V, class F> INLINE auto compare(V a, V b, F relation) {
+  if constexpr (sizeof(V) == sizeof(vi64)) {
+    typedef __typeof__(a[0]) Half __attribute__((vector_size(sizeof(vi32))));
+#define LOW_HALF(v) Half{HALF_LANES(v, 0)}
+#define HIGH_HALF(v) Half{HALF_LANES(v, W / 2)}
+    vi32 low = vi32(relation(LOW_HALF(a), LOW_HALF(b))), high = vi32(relation(HIGH_HALF(a), HIGH_HALF(b)));
+#define EVEN(l) (2 * l)
+    return SHUFFLE(low, high, EVEN);
+  } else return truth(relation(a, b));
+}
+
 #define BINARY(name, result) template <class T> INLINE auto op_##name(T a, T b) { return result; }
 BINARY(add, a + b) BINARY(sub, a - b) BINARY(mul, a * b) BINARY(div, a / b)
 BINARY(and, a & b) BINARY(or, a | b) BINARY(xor, a ^ b)
-BINARY(lt, truth(a < b)) BINARY(le, truth(a <= b)) BINARY(gt, truth(a > b)) BINARY(ge, truth(a >= b))
-BINARY(eq, truth(a == b)) BINARY(ne, truth(a != b))
+#define COMPARISON(name, sign) BINARY(name, compare(a, b, [](auto x, auto y) { return x sign y; }))
+COMPARISON(lt, <) COMPARISON(le, <=) COMPARISON(gt, >) COMPARISON(ge, >=) COMPARISON(eq, ==) COMPARISON(ne, !=)
 // A NaN on either side wins.
 BINARY(max, a != a ? a : a > b ? a : b) BINARY(min, a != a ? a : a < b ? a : b)
 template <class T> INLINE T op_neg(T x) { return -x; }

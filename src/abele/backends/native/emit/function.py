@@ -23,6 +23,7 @@ _IN_MEMORY = {
     **dict.fromkeys((torch.float16, torch.bfloat16), "u16"),
 }
 _HALVES = {torch.float16: "f16", torch.bfloat16: "bf16"}
+_MOST_UNROLLED = 8
 
 
 def type_of(dtype: torch.dtype, vector: bool = False) -> str:
@@ -60,6 +61,10 @@ def _narrow(text: str, dtype: torch.dtype, vector: bool) -> str:
     if dtype == torch.bool:
         return _convert(f"{text} & 1", "u8", vector)
     return text if COMPUTED_AS[dtype] == dtype else _convert(text, _IN_MEMORY[dtype], vector)
+
+
+def _combined(op: str, old: str, new: str) -> str:
+    return f"op_{op}({old}, {new})" if op else new
 
 
 @dataclass
@@ -107,10 +112,13 @@ class Function:
         self._scopes[-1].lines += [header + " {", *(f"  {line}" for line in inner), "}"]
 
     @contextlib.contextmanager
-    def loop(self, variables: Sequence[Var], begin: str = "0", end: str | None = None) -> Iterator[str]:
+    def loop(
+        self, variables: Sequence[Var], begin: str = "0", end: str | None = None, unrolled: bool = False
+    ) -> Iterator[str]:
         """One loop over a range of the flattened `variables`."""
         counter, sizes = self.fresh("i"), [var.size for var in variables]
-        with self.block(f"for (i64 {counter} = {begin}; {counter} < {end or math.prod(sizes)}; ++{counter})"):
+        hint = f'_Pragma("GCC unroll {_MOST_UNROLLED}") ' * (unrolled and math.prod(sizes) <= _MOST_UNROLLED)
+        with self.block(f"{hint}for (i64 {counter} = {begin}; {counter} < {end or math.prod(sizes)}; ++{counter})"):
             for var, stride in zip(variables, strides_of(sizes), strict=True):
                 text = f"u64({counter})" + f" / {stride}" * (stride > 1) + f" % {var.size}" * (var is not variables[0])
                 self.name(var, counter if len(variables) == 1 else self.define("i64", text))
@@ -222,15 +230,14 @@ class Function:
             if value.op == "narrow" and value.args[1] == buffer.dtype:
                 value = value.args[0]
             text = _narrow(self.vector(value) if self.lane else self.value(value), buffer.dtype, bool(self.lane))
-            pointer, assign = self.pointer(buffer), "+=" if accumulate else "="
+            pointer = self.pointer(buffer)
             if not self.lane:
-                lines.append(f"{pointer}[{self.index(address)}] {assign} {text};")
+                at = f"{pointer}[{self.index(address)}]"
+                lines.append(f"{at} = {_combined(accumulate, at, text)};")
             elif address.stride(self.lane) == 1:
-                at = f"{pointer} + ({self.first_lane(address)})"
-                lines.append(f"store({at}, {f'load({at}{self._partial()}) + ' * accumulate}{text}{self._partial()});")
+                at, used = f"{pointer} + ({self.first_lane(address)})", self._partial()
+                lines.append(f"store({at}, {_combined(accumulate, f'load({at}{used})', text)}{used});")
             else:
-                text = self.define("auto", text)
-                lines.append(
-                    f"for (i64 l = 0; l < {self.used}; ++l) {pointer}[{self.index(address)}] {assign} {text}[l];"
-                )
+                at, text = f"{pointer}[{self.index(address)}]", self.define("auto", text)
+                lines.append(f"for (i64 l = 0; l < {self.used}; ++l) {at} = {_combined(accumulate, at, text + '[l]')};")
         self._scopes[-1].lines += lines

@@ -9,6 +9,7 @@ import torch
 from abele.backends.native import costs
 from abele.backends.native.costs import Lanes
 from abele.backends.native.emit.function import Function, literal, type_of
+from abele.backends.native.emit.prefetch import AHEAD, looked_up_rows, prefetch
 from abele.backends.native.index import ZERO, Index, Var
 from abele.backends.native.kernel import Kernel, Reduction, Store, is_plain_load, rewritten, slope, volume
 from abele.backends.native.scalar import FINISHED, Rewriter, Scalar, loads, total
@@ -23,10 +24,9 @@ def write_loops(function: Function, kernel: Kernel, parallel: bool) -> int:
     lane = costs.best_lane(kernel, width)
     lanes = Lanes.of(lane, width) if lane else None
     outer = [var for var in kernel.vars if var is not lane]
-    if not kernel.ordered:
-        addresses = [part.args[1] for part in loads(kernel.operands)] + [store.address for store in kernel.stores]
-        leading = max(addresses, key=lambda address: volume(address.vars))
-        outer.sort(key=lambda var: -slope(leading, var))
+    addresses = [part.args[1] for part in loads(kernel.operands)] + [store.address for store in kernel.stores]
+    leading = max(addresses, key=lambda address: volume(address.vars))
+    outer.sort(key=lambda var: -slope(leading, var))
     values = {lane: lanes.position} if lane and lanes else {}
     turned = _turned_loop(kernel, lane, width)
     tiles = Lanes.of(turned, width) if turned else None
@@ -39,7 +39,10 @@ def write_loops(function: Function, kernel: Kernel, parallel: bool) -> int:
     stores = rewritten(kernel.stores, rewrite)
     shared = next((n for n in range(1, len(outer)) if not parallel or volume(outer[:n]) >= _ENOUGH_TASKS), len(outer))
     with ExitStack() as stack:
-        stack.enter_context(function.loop(outer[:shared], "begin", "end"))
+        step = stack.enter_context(function.loop(outer[:shared], "begin", "end"))
+        read = loads([*map(rewrite, kernel.operands), *(store.value for store in stores)])
+        if rows := looked_up_rows((part.args for part in read), outer[:shared]):
+            prefetch(function, rows, outer[:shared], f"least({step} + {AHEAD}, {volume(outer[:shared]) - 1})")
         for var in outer[shared:]:
             stack.enter_context(function.loop([var]))
         if lanes and lane in kernel.vars:
@@ -55,7 +58,7 @@ def write_loops(function: Function, kernel: Kernel, parallel: bool) -> int:
 
 
 def _turned_loop(kernel: Kernel, lane: Var | None, width: int) -> Var | None:
-    if kernel.core or kernel.ordered or not lane:
+    if kernel.core or not lane:
         return None
     found = (costs.transposing(x.args[1], lane, kernel.vars, width) for x in kernel.loads if is_plain_load(x))
     return next(filter(None, found), None)
@@ -90,11 +93,12 @@ def _identity(op: str, dtype: torch.dtype) -> str:
 
 def _write_reduction(function: Function, core: Reduction, rewrite: Rewriter, lane: Var, lanes: Lanes) -> Scalar:
     value, along = rewrite(core.operands[0]), lane in core.vars
+    looks_up = any(part.args[1].operands for part in loads([value]))
     running, identity = function.fresh("running"), f"splat({_identity(core.op, value.dtype)})"
     function.line(f"{type_of(value.dtype, True)} {running} = {identity};")
     with ExitStack() as stack:
         for var in [*(var for var in core.vars if var is not lane), *[lanes.block] * along]:
-            stack.enter_context(function.loop([var]))
+            stack.enter_context(function.loop([var], unrolled=looks_up and var is lanes.block))
         if along:
             function.enter_lanes(lanes, lane.size)
         text = function.vector(value)

@@ -35,10 +35,20 @@ template <class T> using Of = typename Vector<T>::type;
 
 #if W == 16
 #define LANES(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
+#define HALF_LANES(v, l) v[l], v[l + 1], v[l + 2], v[l + 3], v[l + 4], v[l + 5], v[l + 6], v[l + 7]
 #elif W == 8
 #define LANES(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
+#define HALF_LANES(v, l) v[l], v[l + 1], v[l + 2], v[l + 3]
 #else
 #define LANES(f) f(0), f(1), f(2), f(3)
+#define HALF_LANES(v, l) v[l], v[l + 1]
+#endif
+
+// Lane l of the result is lane f(l) of a followed by b.
+#ifdef __clang__
+#define SHUFFLE(a, b, f) __builtin_shufflevector(a, b, LANES(f))
+#else
+#define SHUFFLE(a, b, f) __builtin_shuffle(a, b, vi32{LANES(f)})
 #endif
 
 #define ITSELF(l) l
@@ -96,11 +106,7 @@ template <class T> INLINE void store(T* p, Of<T> x, i64 n) {
 template <int S> INLINE void exchange(vf32& a, vf32& b) {
 #define LOW(l) (l & S ? W + l - S : l)
 #define HIGH(l) (l & S ? W + l : l + S)
-#ifdef __clang__
-  vf32 low = __builtin_shufflevector(a, b, LANES(LOW)), high = __builtin_shufflevector(a, b, LANES(HIGH));
-#else
-  vf32 low = __builtin_shuffle(a, b, vi32{LANES(LOW)}), high = __builtin_shuffle(a, b, vi32{LANES(HIGH)});
-#endif
+  vf32 low = SHUFFLE(a, b, LOW), high = SHUFFLE(a, b, HIGH);
   a = low, b = high;
 }
 

@@ -1,5 +1,6 @@
 """Ops that follow indices held in tensors. Every index is checked, and clamped as well, before it is followed."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -29,10 +30,19 @@ from abele.ir import TensorSpec
 Locate = Callable[[Point], Point]
 
 
+def _first_along(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return crop(x, [range(1 if axis in axes else size) for axis, size in enumerate(x.shape)])
+
+
 def _checked(indices: Tensor, size: int, error: type[Exception] = IndexError, negative: bool = False) -> Tensor:
     require(indices.dtype in (torch.int32, torch.int64))
-    bad = pointwise(lambda i: (i < (-size if negative else 0)) | (i >= size), indices, dtype=torch.bool)
-    indices = guarded(indices, bad, error, f"index out of range: it is out of bounds for an axis of size {size}")
+    if indices.constant_along:
+        return expand(_checked(_first_along(indices, indices.constant_along), size, error, negative), indices.shape)
+    if (size, negative) not in indices.checked:
+        bad = pointwise(lambda i: (i < (-size if negative else 0)) | (i >= size), indices, dtype=torch.bool)
+        message = f"index out of range: it is out of bounds for an axis of size {size}"
+        indices.checked[size, negative] = guarded(indices, bad, error, message)
+    indices = indices.checked[size, negative]
     return pointwise(lambda i: (i < 0).where(i + size, i), indices) if negative else indices
 
 
@@ -40,7 +50,7 @@ def _gathered(out: TensorSpec, x: Tensor, lookups: Sequence[Tensor], locate: Loc
     return Map(out.shape, x.dtype, [x, *lookups], lambda index: x.at(locate(index)), repeats=True)
 
 
-def _scattered(base: Tensor, value: Tensor, lookups: Sequence[Tensor], locate: Locate, accumulate: bool) -> Tensor:
+def _scattered(base: Tensor, value: Tensor, lookups: Sequence[Tensor], locate: Locate, accumulate: str) -> Tensor:
     require(not accumulate or base.dtype.is_floating_point or base.dtype in (torch.int32, torch.int64))
     pieces = [Piece(base, lambda index: index), Piece(value, locate, lookups, accumulate)]
     return Assembly(base.shape, COMPUTED_AS[base.dtype], pieces, disjoint=False)
@@ -68,7 +78,7 @@ def _embedding_backward(out: TensorSpec, grad: Tensor, indices: Tensor, _: int, 
     require(not by_count)
     if padding >= 0:
         grad = pointwise(lambda g, i: i.eq(padding).where(0, g), grad, reshape(indices, [*indices.shape, 1]))
-    return _scattered(full(out.shape, 0, out.dtype), grad, [indices], _rows(indices, out.shape, 0), True)
+    return _scattered(full(out.shape, 0, out.dtype), grad, [indices], _rows(indices, out.shape, 0), "add")
 
 
 def _axis_and_vector(x: Tensor, axis: int, indices: Tensor) -> tuple[int, Tensor]:
@@ -82,7 +92,7 @@ def _index_select(out: TensorSpec, x: Tensor, axis: int, indices: Tensor) -> Ten
     return _gathered(out, x, [indices], _rows(indices, x.shape, axis))
 
 
-def _write_rows(x: Tensor, axis: int, indices: Tensor, value: Tensor, accumulate: bool) -> Tensor:
+def _write_rows(x: Tensor, axis: int, indices: Tensor, value: Tensor, accumulate: str) -> Tensor:
     axis, indices = _axis_and_vector(x, axis, indices)
     require(value.shape == tuple(map(len, along(x.shape, axis, range(indices.numel)))))
     return _scattered(x, value, [indices], _rows(indices, x.shape, axis), accumulate)
@@ -90,12 +100,12 @@ def _write_rows(x: Tensor, axis: int, indices: Tensor, value: Tensor, accumulate
 
 @lowers(aten.index_add.default)
 def _index_add(out: TensorSpec, x: Tensor, axis: int, indices: Tensor, value: Tensor, alpha: Any = 1) -> Tensor:
-    return _write_rows(x, axis, indices, pointwise(lambda v: v * alpha, value), True)
+    return _write_rows(x, axis, indices, pointwise(lambda v: v * alpha, value), "add")
 
 
 @lowers(aten.index_copy.default)
 def _index_copy(out: TensorSpec, x: Tensor, axis: int, indices: Tensor, value: Tensor) -> Tensor:
-    return _write_rows(x, axis, indices, value, False)
+    return _write_rows(x, axis, indices, value, "")
 
 
 def _axis_and_elements(x: Tensor, axis: int, indices: Tensor) -> tuple[Tensor, Locate]:
@@ -112,7 +122,7 @@ def _gather(out: TensorSpec, x: Tensor, axis: int, indices: Tensor, **_: Any) ->
     return _gathered(out, x, [indices], locate)
 
 
-def _scatter(x: Tensor, axis: int, indices: Tensor, value: Any, accumulate: bool) -> Tensor:
+def _scatter(x: Tensor, axis: int, indices: Tensor, value: Any, accumulate: str) -> Tensor:
     indices, locate = _axis_and_elements(x, axis, indices)
     if isinstance(value, Tensor):
         require(value.ndim == indices.ndim and all(map(operator.le, indices.shape, value.shape)))
@@ -122,8 +132,49 @@ def _scatter(x: Tensor, axis: int, indices: Tensor, value: Any, accumulate: bool
     return _scattered(x, value, [indices], locate, accumulate)
 
 
-lowers(aten.scatter.src, aten.scatter.value)(lambda out, *args: _scatter(*args, False))  # type: ignore[call-arg]
-lowers(aten.scatter_add.default)(lambda out, *args: _scatter(*args, True))  # type: ignore[call-arg]
+lowers(aten.scatter.src, aten.scatter.value)(lambda out, *args: _scatter(*args, ""))  # type: ignore[call-arg]
+lowers(aten.scatter_add.default)(lambda out, *args: _scatter(*args, "add"))  # type: ignore[call-arg]
+
+_OPS = {"sum": "add", "add": "add", "mean": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
+
+
+@lowers(aten.scatter.reduce, aten.scatter.value_reduce)
+def _scatter_with(out: TensorSpec, *args: Any, reduce: str) -> Tensor:
+    return _scatter(*args, _OPS[reduce])  # type: ignore[call-arg]
+
+
+def _identity(op: str, dtype: torch.dtype) -> float:
+    low, high = (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return {"add": 0, "mul": 1, "max": low, "min": high}[op]
+
+
+def _reduced(x: Tensor, counts: Tensor, into: Callable[[Tensor, str], Tensor], how: str, include_self: bool) -> Tensor:
+    """`into(base, op)` scatters. `counts` broadcasts to `x`, and has how many values each element receives."""
+    require(how in _OPS and (x.dtype.is_floating_point or how != "mean" and x.dtype in (torch.int32, torch.int64)))
+    if not include_self:
+        x = pointwise(lambda v, n: (n > 0).where(_identity(_OPS[how], v.dtype), v), x, counts)
+    result = into(x, _OPS[how])
+    return pointwise(lambda v, n: v / (n + int(include_self)).maximum(1), result, counts) if how == "mean" else result
+
+
+@lowers(aten.scatter_reduce.two)
+def _scatter_reduce(
+    out: TensorSpec, x: Tensor, axis: int, indices: Tensor, value: Tensor, how: str, include_self: bool = True
+) -> Tensor:
+    require(x.ndim and x.ndim == indices.ndim)
+    alike = [a for a in indices.constant_along if a != axis % x.ndim and indices.shape[a] == x.shape[a]]
+    counts = _scatter(_first_along(full(x.shape, 0, torch.int32), alike), axis, _first_along(indices, alike), 1, "add")
+    return _reduced(x, counts, lambda base, op: _scatter(base, axis, indices, value, op), how, include_self)
+
+
+@lowers(aten.index_reduce.default)
+def _index_reduce(
+    out: TensorSpec, x: Tensor, axis: int, indices: Tensor, value: Tensor, how: str, include_self: bool = True
+) -> Tensor:
+    require(x.ndim)
+    zeros, ones = full([x.shape[axis]], 0, torch.int32), full([indices.numel], 1, torch.int32)
+    counts = reshape(_write_rows(zeros, 0, indices, ones, "add"), [zeros.numel, *[1] * (x.ndim - 1 - axis % x.ndim)])
+    return _reduced(x, counts, lambda base, op: _write_rows(base, axis, indices, value, op), how, include_self)
 
 
 def _advanced(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[list[int], list[Tensor], Locate]:
@@ -154,7 +205,7 @@ def _index_put(out: TensorSpec, x: Tensor, indices: Any, value: Tensor, accumula
     shape, lookups, locate = _advanced(x, indices)
     require(value.dtype == x.dtype and value.ndim <= len(shape))
     require(all(have in (1, need) for have, need in zip(value.shape[::-1], shape[::-1], strict=False)))
-    return _scattered(x, expand(value, shape), lookups, locate, accumulate)
+    return _scattered(x, expand(value, shape), lookups, locate, "add" if accumulate else "")
 
 
 _NO_REDUCTION, _MEAN = 0, 1
