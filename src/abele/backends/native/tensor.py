@@ -127,6 +127,9 @@ class Piece:
 class Assembly(Tensor):
     """Put together from pieces, in order."""
 
+    #: Whether its first piece is a whole tensor that nothing needs afterwards, so that it may take its place.
+    overwrites = False
+
     def __init__(
         self,
         shape: Iterable[int],
@@ -138,8 +141,6 @@ class Assembly(Tensor):
     ) -> None:
         super().__init__(shape, dtype, [source for piece in pieces for source in (piece.value, *piece.lookups)])
         self.pieces, self.disjoint, self.order = pieces, disjoint, order
-        #: Whether its first piece is a whole tensor that nothing needs afterwards, so that it may take its place.
-        self.overwrites = False
         #: If it is zero but for some boxes: each one's ranges and value.
         self.boxes: list[tuple[Sequence[range], Tensor]] = []
 
