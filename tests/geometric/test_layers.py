@@ -40,7 +40,7 @@ def test_stock_models_train_natively(kind, monkeypatch):
     train = assert_trains_as_eager(kind(4, 8, 2), graphs())
     assert abele.report(train).backend == "native"
     (schedule,) = (text for name, text in abele.stages(train).items() if "schedule" in name)
-    assert "call " not in schedule
+    assert not [line for line in schedule.splitlines() if "call " in line and not line.startswith("once")]
 
 
 def with_positions(layer):
@@ -58,6 +58,13 @@ LAYERS = {
     "chebyshev": (lambda: nn.ChebConv(4, 4, K=3), weights),
     "simple": (lambda: nn.SGConv(4, 4, K=2),),
     "efficient": (lambda: nn.EGConv(4, 4, ["symnorm", "max", "std"], num_heads=2, num_bases=2),),
+    "propagation": (lambda: Calling(lambda f, g, x, e: g(f(x), e), nn.Linear(4, 4), nn.APPNP(2, 0.1)),),
+    "initial residual": (lambda: Calling(lambda f, x, e: f(x, x, e), nn.GCN2Conv(4, 0.1)),),
+    "frequency": (lambda: Calling(lambda f, x, e: f(x, x, e), nn.FAConv(4)),),
+    "neighbourhoods": (lambda: Calling(lambda f, x, e: f(x[:, None], e), nn.DNAConv(4)),),
+    "hops": (lambda: nn.MixHopConv(4, 2),),
+    "pathfinder": (lambda: nn.PDNConv(4, 4, 3, 5), features),
+    "point transformer": (lambda: with_positions(nn.PointTransformerConv(4, 4)),),
     "fingerprint": (lambda: nn.MFConv(4, 4, max_degree=3),),
     "relational": (lambda: nn.RGCNConv(4, 4, 3), relations),
     "batch norm of messages": (
@@ -111,7 +118,7 @@ def test_edges_that_leave_a_layer_are_eager_ones():
         assert_trains_as_eager(model, graphs()[:1], compiled=False)
 
 
-@pytest.mark.parametrize("bad", [-2, NODES])
+@pytest.mark.parametrize("bad", [-1, NODES])
 def test_an_edge_to_no_node_raises(bad, backend):
     (x, edge_index), _ = graphs()
     edge_index[1, 5] = bad

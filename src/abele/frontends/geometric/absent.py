@@ -52,6 +52,8 @@ def tracking() -> Iterator[None]:
 
 def only(edge_index: Tensor, present: Tensor) -> Tensor:
     """`edge_index[:, present]`, without the change of shape."""
+    if not may_occur(edge_index):
+        edge_index = edge_index.where(edge_index != ABSENT, ABSENT - 1)  # The user's own -1 is still out of range.
     result, this, recorder = edge_index.where(present, ABSENT), _current.get(), current_recorder()
     if this:
         this.any = True

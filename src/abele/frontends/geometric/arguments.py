@@ -11,7 +11,13 @@ from torch_geometric.data import Batch, Data, HeteroData
 from torch_geometric.data.data import BaseData
 from torch_geometric.data.storage import EdgeStorage, NodeStorage
 
-from abele.frontends.poptorch.structure import ICustomArgParser, registerCustomArgParser, tensors_in, with_tensors
+from abele.frontends.poptorch.structure import (
+    ICustomArgParser,
+    parser_for,
+    registerCustomArgParser,
+    tensors_in,
+    with_tensors,
+)
 from abele.torch_compat.fake import is_fake
 from abele.torch_compat.optimizers import times_changed
 
@@ -94,5 +100,7 @@ def _count_graphs(store: Any) -> None:
 
 
 def registerCustomArgParsers() -> None:
-    registerCustomArgParser(Data, PyGArgsParser())
-    registerCustomArgParser(HeteroData, PyGArgsParser())
+    """A parser that the program has registered itself stays."""
+    for kind in (Data, HeteroData):
+        if parser_for(kind()) is None:
+            registerCustomArgParser(kind, PyGArgsParser())

@@ -110,11 +110,31 @@ class FixedSizeNeighborLoader(loaders.PyGFixedSizeNeighborLoader, data.DataLoade
         options: Options | None = None,
         **kwargs: Any,
     ) -> None:
-        seeds = data, num_neighbors, input_nodes, input_time
-        sampling = replace, directed, disjoint, temporal_strategy, time_attr, transform, transform_sampler_output
-        batching = is_sorted, filter_per_worker, subgraph_type, batch_size, neighbor_sampler
-        padding = over_size_strategy, fixed_size_options, add_pad_masks, follow_batch, exclude_keys
-        super().__init__(*seeds, *sampling, *batching, *padding, options=_or_new(options), **kwargs)
+        super().__init__(
+            data,
+            num_neighbors,
+            input_nodes=input_nodes,
+            input_time=input_time,
+            replace=replace,
+            directed=directed,
+            disjoint=disjoint,
+            temporal_strategy=temporal_strategy,
+            time_attr=time_attr,
+            transform=transform,
+            transform_sampler_output=transform_sampler_output,
+            is_sorted=is_sorted,
+            filter_per_worker=filter_per_worker,
+            subgraph_type=subgraph_type,
+            batch_size=batch_size,
+            neighbor_sampler=neighbor_sampler,
+            over_size_strategy=over_size_strategy,
+            fixed_size_options=fixed_size_options,
+            add_pad_masks=add_pad_masks,
+            follow_batch=follow_batch,
+            exclude_keys=exclude_keys,
+            options=_or_new(options),
+            **kwargs,
+        )
 
     _combining = _combining
 

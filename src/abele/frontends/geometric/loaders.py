@@ -135,7 +135,8 @@ class FixedSizeClusterLoader(torch.utils.data.DataLoader):
         self.cluster_data = cluster_data
         pad = _padder(fixed_size_options, over_size_strategy, add_pad_masks, None, kwargs.pop("exclude_keys", None))
         collate = self._combining(_PaddedClusters(cluster_data, pad), batch_size)
-        super().__init__(dataset=range(len(cluster_data)), batch_size=batch_size, collate_fn=collate, **kwargs)
+        numbers: Any = range(len(cluster_data))
+        super().__init__(dataset=numbers, batch_size=batch_size, collate_fn=collate, **kwargs)
 
     def _combining(self, collate: Collate, size: int | None) -> Collate:
         return collate

@@ -8,7 +8,8 @@ import torch
 
 Entries = torch.Tensor | tuple[torch.Tensor, ...]
 Mask = torch.Tensor | None
-Layer = DecoratedLayer = Callable[..., torch.Tensor]
+Layer = Callable[..., torch.Tensor]
+DecoratedLayer = Layer
 
 
 class Masker(abc.ABC):
