@@ -66,10 +66,11 @@ class Source:
 
     def functions(self) -> str:
         # Not static: GCC would specialise a tile to its one caller, and may then keep the sums in memory.
-        prefix = '__attribute__((noinline, visibility("hidden"))) void'
+        # No folding: GCC 12 takes functions to be identical if only the types of their masked loads differ.
+        prefix = '__attribute__((noinline, no_icf, visibility("hidden"))) void'
         tiles = [f"{prefix} {name}{text}" for text, name in self._tiles.items()]
         kernels = [
-            f'extern "C" void {name}(char* const* buffers, i64 begin, i64 end) {{\n{body}}}\n'
+            f'extern "C" __attribute__((no_icf)) void {name}(char* const* buffers, i64 begin, i64 end) {{\n{body}}}\n'
             for body, name in self._kernels.items()
         ]
         return "\n".join([*tiles, *kernels])
