@@ -110,6 +110,25 @@ for _op in (aten.gather.default, aten.scatter_add.default, aten.scatter_reduce.t
     _with_dense_index(_op)
 
 
+@primitive()
+def determinant(op: Any, matrices: torch.Tensor) -> list[torch.Tensor]:
+    """Torch's determinants also give the LU factors, of the transposes if the matrices are contiguous."""
+    return list(op(matrices.contiguous()))
+
+
+def _with_fixed_factors(op: Any) -> None:
+    @rewrites(op)
+    def rule(recorder: "Recorder", x: torch.Tensor) -> Any:
+        """The gradient expects the factors that go with the traced strides, whichever a backend has."""
+        if x.is_complex():
+            return NotImplemented
+        return tuple(determinant(op, x if x.is_contiguous() else x.mT))
+
+
+for _op in (aten._linalg_det.default, aten._linalg_slogdet.default):
+    _with_fixed_factors(_op)
+
+
 def _ctc_specs(log_probs: torch.Tensor, targets: torch.Tensor, *_: Any) -> list[TensorSpec]:
     time, batch, _classes = log_probs.shape
     shapes = (batch,), (batch, time, 2 * targets.shape[-1] + 1)
