@@ -71,8 +71,8 @@ _elementwise(operator.invert, aten.bitwise_not.default)
 _elementwise(operator.and_, aten.bitwise_and.Tensor, aten.bitwise_and.Scalar)
 _elementwise(operator.or_, aten.bitwise_or.Tensor, aten.bitwise_or.Scalar)
 _elementwise(operator.xor, aten.bitwise_xor.Tensor, aten.bitwise_xor.Scalar)
-_elementwise(Scalar.maximum, aten.maximum.default, aten.clamp_min.default, aten.clamp_min.Tensor)
-_elementwise(Scalar.minimum, aten.minimum.default, aten.clamp_max.default, aten.clamp_max.Tensor)
+_elementwise(Scalar.maximum, aten.maximum.default)
+_elementwise(Scalar.minimum, aten.minimum.default)
 _elementwise(_sign, aten.sign.default, aten.sgn.default)
 _elementwise(_lerp, aten.lerp.Scalar, aten.lerp.Tensor)
 _elementwise(lambda x: x.unary("abs"), aten.abs.default)
@@ -166,15 +166,33 @@ def _remainder(out: TensorSpec, x: Any, y: Any) -> Tensor:
     return _divide_integers("remainder", out, x, y)
 
 
-@lowers(aten.clamp.default, aten.clamp.Tensor)
+@lowers(aten.clamp.default, aten.clamp.Tensor, aten.clamp_min.default, aten.clamp_min.Tensor)
 def _clamp(out: TensorSpec, x: Tensor, low: Any = None, high: Any = None) -> Tensor:
-    x = x if low is None else apply(Scalar.maximum, out.dtype, x, low)
-    return x if high is None else apply(Scalar.minimum, out.dtype, x, high)
+    # The second operand wins a tie, and a zero within the bounds keeps its sign.
+    x = x if low is None else apply(Scalar.maximum, out.dtype, low, x)
+    return x if high is None else apply(Scalar.minimum, out.dtype, high, x)
+
+
+@lowers(aten.clamp_max.default, aten.clamp_max.Tensor)
+def _clamp_max(out: TensorSpec, x: Tensor, high: Any) -> Tensor:
+    return _clamp(out, x, None, high)
 
 
 @lowers(aten.hardtanh.default)
 def _hardtanh(out: TensorSpec, x: Tensor, low: Any = -1, high: Any = 1) -> Tensor:
     return _clamp(out, x, low, high)
+
+
+@lowers(aten.smooth_l1_loss_backward.default)
+def _smooth_l1_backward(out: TensorSpec, grad: Tensor, x: Tensor, y: Tensor, reduction: int, beta: float) -> Tensor:
+    """Torch's decomposition, unlike its kernel, turns NaN into a gradient of zero."""
+    share = 1 / out.numel if reduction == 1 else 1
+
+    def gradient(g: Scalar, a: Scalar, b: Scalar) -> Scalar:
+        gap = a - b
+        return (gap <= -beta).where(const(-1, gap.dtype), (gap >= beta).where(1, gap / beta)) * share * g
+
+    return apply(gradient, out.dtype, grad, x, y)
 
 
 @lowers(aten.where.self)

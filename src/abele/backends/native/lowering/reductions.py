@@ -118,14 +118,14 @@ def _var_mean(outs: list[TensorSpec], x: Tensor, axes: Any = None, correction: A
 
 
 @lowers(aten.var.correction)
-def _var(out: TensorSpec, *args: Any, **kwargs: Any) -> Tensor:
-    return _var_mean([out], *args, **kwargs)[0]
+def _var(out: TensorSpec, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """In float64, as in torch: the squares, or their sum, may lie outside the range that the result lies in."""
+    return _var_mean([out], cast(x, torch.float64), *args, **kwargs)[0]
 
 
 @lowers(aten.std.correction)
-def _std(out: TensorSpec, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """In float64, as in torch: the squares may lie outside the range that the result lies in."""
-    return pointwise(lambda v: v.unary("sqrt"), _var(out, cast(x, torch.float64), *args, **kwargs))
+def _std(out: TensorSpec, *args: Any, **kwargs: Any) -> Tensor:
+    return pointwise(lambda v: v.unary("sqrt"), _var(out, *args, **kwargs))
 
 
 @lowers(aten.linalg_vector_norm.default)
