@@ -138,6 +138,21 @@ def test_missing_and_short_external_data(split_model):
     refused(str(split_model), "w.bin.*tensor 'w'")
 
 
+@pytest.mark.parametrize(
+    ("key", "value", "phrase"),
+    [
+        ("location", "", "No location information"),
+        ("length", "0", "Invalid 'length'"),
+        ("offset", "-4", "Invalid 'off"),
+    ],
+)
+def test_a_bad_entry_for_external_data(split_model, key, value, phrase):
+    model = onnx.load(split_model, load_external_data=False)
+    next(entry for entry in model.graph.initializer[0].external_data if entry.key == key).value = value
+    split_model.write_bytes(model.SerializeToString())
+    refused(str(split_model), phrase)
+
+
 @pytest.mark.parametrize("route", ["relative", "absolute", "link"])
 def test_external_data_outside_the_folder(split_model, tmp_path, route):
     outside = split_model.with_name("w.bin").rename(tmp_path / "w.bin")

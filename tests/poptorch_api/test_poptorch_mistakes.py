@@ -54,6 +54,8 @@ IN_A_MODEL = [
     (lambda x: poptorch.custom_op([x[0]], "LogSoftmax", "ai.onnx", 11, [x]), Error, "LogSoftmax axis, 1, is outside"),
     (lambda x: gather_last(x, START), Error, "Input and Index tensors do not have same rank"),
     (lambda x: gather_last(x, START[None]), Error, "Index tensor must have same dimensions as Input"),
+    (lambda x: x & x, Error, "Bitwise-and operator supports only bool and integer types"),
+    (lambda x: torch.bitwise_xor(x.int(), 1.5), Error, "Bitwise-xor operator supports only bool and integer types"),
     (lambda x: in_block(x), AssertionError, "SameAsIpu was selected but no IPU was specified for block 0"),
     (lambda x: in_block(x, ipu_id="1"), AssertionError, "ipu_id must be an integer"),
     (

@@ -206,6 +206,7 @@ def test_floating_point_exceptions():
         (lambda p: optim.Adam(p, amsgrad=True), ValueError, "non-amsgrad"),
         (lambda p: torch.optim.SGD(p, maximize=True), ValueError, "maximize"),
         (lambda p: optim.SGD(p, 0.1, loss_scaling=float("nan")), ValueError, "NaN"),
+        (lambda p: optim.SGD(p, 0.1, max_grad_norm=float("nan")), poptorch.Error, "norm of gradients cannot be NaN"),
         (lambda p: optim.Adam(nn.Linear(1, 1).parameters()), poptorch.Error, "not in the model"),
     ],
 )

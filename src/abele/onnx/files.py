@@ -141,6 +141,8 @@ def external_path(proto: TensorProto, origin: Path | None = None) -> Path:
     """
     location = next((entry.value for entry in proto.external_data if entry.key == "location"), "")
     what = f"the external data of tensor '{proto.name}'"
+    if not location:
+        raise AbeleError(f"No location information for {what}.")
     origin = origin or Path.cwd()
     folder, real = (origin.resolve(),) * 2 if origin.is_dir() else (origin.parent.resolve(), origin.resolve().parent)
     try:
@@ -168,8 +170,10 @@ def _read_external(proto: TensorProto, origin: Path | None) -> np.ndarray:
     try:
         offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
         if length != size:
-            raise AbeleError(f"{what} has a length of {length} bytes, but its shape and type need {size}.")
-        if offset < 0 or offset + size > path.stat().st_size:
+            raise AbeleError(f"Invalid 'length' information ({length}). {what} needs {size} bytes for its shape.")
+        if offset < 0:
+            raise AbeleError(f"Invalid 'offset' information ({offset}). {what} cannot start before the file does.")
+        if offset + size > path.stat().st_size:
             raise AbeleError(f"{what} is truncated: the file does not have {size} bytes at offset {offset}.")
         return np.fromfile(path, dtype, count, offset=offset).reshape(tuple(proto.dims))
     except (OSError, ValueError) as error:

@@ -161,8 +161,8 @@ class VariableSettings:
         count = self.getGroupCount(replicaCount)
         if count > 1 and list(full_shape[:1]) != [count]:
             raise popart_internal_exception(
-                f"Return mismatch: tensor '{name}' has shape {list(full_shape)}, but it needs an outer dimension of "
-                f"{count}, with one value for each group of replicas."
+                f"Return mismatch with possibly appended outer dimension: tensor '{name}' has shape "
+                f"{list(full_shape)}, but its first size must be {count}, for one value in each group of replicas."
             )
         return list(full_shape[count > 1 :])
 

@@ -54,7 +54,10 @@ def describe(optimizer: torch.optim.Optimizer, names: Mapping[int, str] | None, 
     rule, settings = rule_of(optimizer), options._Popart.options
     combined = rule == "sgd" and bool(getattr(optimizer, "use_combined_accum", False))
     loss_scaling = _number(getattr(optimizer, "loss_scaling", 1.0), "loss_scaling")
-    max_norm = _number(getattr(optimizer, "max_grad_norm", math.inf), "max_grad_norm")
+    max_norm = getattr(optimizer, "max_grad_norm", math.inf)
+    if max_norm != max_norm:
+        raise Error("Maximum norm of gradients cannot be NaN.")
+    max_norm = _number(max_norm, "max_grad_norm")
     types = {"accum": "accum_type", "accl1": "velocity_accum_type"} if rule == "sgd" else _STATE_TYPES
     dtypes = {} if combined else {kind: _dtype_name(optimizer, name) for kind, name in types.items()}
     if rule == "rmsprop":

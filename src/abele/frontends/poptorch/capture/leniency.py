@@ -58,6 +58,11 @@ _DROPOUT = {
     "scaled_dot_product_attention": (4, "dropout_p"),
     "multi_head_attention_forward": (10, "dropout_p"),
 }
+_BITWISE = {
+    form.format(op): op
+    for op in ("and", "or", "xor", "not")
+    for form in ("bitwise_{}", "bitwise_{}_", "__{}__", "__r{}__", "__i{}__")
+}
 _NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32)
 
 
@@ -75,6 +80,8 @@ def call(function: Callable[..., Any], name: str, args: Arguments, kwargs: Keywo
         return _one_hot(*args, **kwargs)
     elif name == "bincount" and (counts := _fixed_bincount(*args, **kwargs)) is not None:
         return counts
+    elif name in _BITWISE and any(isinstance(x, float) or torch.is_tensor(x) and x.is_floating_point() for x in args):
+        raise Error(f"Bitwise-{_BITWISE[name]} operator supports only bool and integer types.")
 
     family = name if name.startswith("__") else name.removesuffix("_")
     if family in _INDICES:
