@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
 
+import abele
 import poptorch
 
 
@@ -282,3 +283,20 @@ def test_weights_and_constants_keep_their_strides():
 def test_any_input_can_be_viewed_as_on_an_ipu():
     x = torch.randn(3, 2).t()
     assert_close(poptorch.inferenceModel(lambda x: x.view(-1))(x), x.reshape(-1))
+
+
+def test_a_gradient_uses_the_value_that_was_later_overwritten(backend):
+    class Model(torch.nn.Linear):
+        def forward(self, x, in_place):
+            hidden = super().forward(x).relu()
+            hidden = hidden.sub_(0.5) if in_place else hidden - 0.5
+            bounded = hidden.tanh()
+            return poptorch.identity_loss(bounded.mul_(hidden) if in_place else bounded * hidden, "sum")
+
+    model, x = Model(3, 4), torch.randn(5, 3)
+    (expected,) = torch.autograd.grad(model(x, False), model.weight)
+    before = model.weight.detach().clone()
+    trainer = poptorch.trainingModel(model, optimizer=poptorch.optim.SGD(model.parameters(), lr=1.0))
+    trainer(x, True)
+    torch.testing.assert_close(before - model.weight, expected)
+    assert abele.report(trainer).backend == backend

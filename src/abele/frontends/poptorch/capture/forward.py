@@ -104,6 +104,8 @@ class Capture:
         self.layouts: tuple[list[Block], list[Block]] = ([], [])
         self.classes: dict[str, type[torch.Tensor]] = {}
         self.device = torch.device("cpu")
+        #: Whether the pass changes in place a tensor that a gradient needs, which therefore has to be kept.
+        self.overwrites_saved = False
         self._warned: set[str] = set()
         self.start_over(dict(weights))
 
@@ -275,6 +277,8 @@ class Capture:
             stack.enter_context(leniency.recurrent_layers_of_any_dtype(self.module))
             if names and options._module_namescope_enabled:
                 stack.enter_context(module_scopes(dict(self.module.named_modules()), this.scopes))
+            if self.overwrites_saved:
+                stack.enter_context(leniency.keeping_saved_values())
             if target.type != "cpu":
                 stack.enter_context(target)
             if first:

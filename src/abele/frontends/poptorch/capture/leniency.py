@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from abele.frontends.poptorch.errors import Error
+from abele.ops.bodies import snapshot
+from abele.trace import is_tracing
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -221,3 +223,12 @@ def strided_group_norm(
     weight, bias = (None if values is None else values[order] for values in (weight, bias))
     arguments = (input.index_select(1, order), num_groups, weight, bias, eps)
     return call(torch.nn.functional.group_norm, "group_norm", arguments, {}, device).index_select(1, order.argsort())
+
+
+def keeping_saved_values() -> torch.autograd.graph.saved_tensors_hooks:
+    """Within this, a gradient uses the value that a tensor had when an op took it, whatever is done to it later."""
+
+    def keep(tensor: torch.Tensor) -> torch.Tensor:
+        return snapshot(tensor) if is_tracing() else tensor.detach().clone()
+
+    return torch.autograd.graph.saved_tensors_hooks(keep, lambda kept: kept)

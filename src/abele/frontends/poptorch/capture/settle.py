@@ -92,7 +92,7 @@ class Settler:
         self.host.follow_the_users_module()
         self.origin = self._snapshot()
         try:
-            step = self._graph()
+            step = self._graph_with_saved_values()
         except Untraceable as cause:
             step = self._as_python(cause)
         except (Error, AbeleError, KeyboardInterrupt):
@@ -134,6 +134,18 @@ class Settler:
         return _Run(step, contact, capture.state_names())
 
     # The first run
+
+    def _graph_with_saved_values(self) -> MicroStep:
+        """An IPU kept the values that gradients needed, where PyTorch refuses a pass that overwrites one."""
+        try:
+            return self._graph()
+        except RuntimeError as error:
+            if "modified by an inplace operation" not in str(error):
+                raise
+        self.origin.restore()
+        self._start_over()
+        self.capture.overwrites_saved = True
+        return self._graph()
 
     def _graph(self) -> MicroStep:
         for _ in range(_MOST_REVISIONS):
