@@ -82,13 +82,17 @@ from abele.frontends.poptorch.strategies import (
     Stage,
 )
 from abele.frontends.poptorch.structure import ICustomArgParser, registerCustomArgParser
+from abele.frontends.poptorch.torch_ops import install as _install_torch_ops
+from poptorch import _args_parser as _args_parser
 from poptorch import _impl as _impl
 from poptorch import _logging as _logging
 from poptorch import _poplar_executor as _poplar_executor
+from poptorch import _utils as _utils
 from poptorch import enums, ops, optim, options, poptorch_core, profiling, testing
 
 __version__ = _VERSION
 _announce_version()
+_install_torch_ops()
 
 __all__ = [
     "AsynchronousDataAccessor",

@@ -3,6 +3,8 @@
 from abele.frontends.poptorch.context import isRunningOnIpu
 from abele.frontends.poptorch.errors import createPoptorchError
 from abele.frontends.poptorch.legacy import (
+    OptimizerWrapper,
+    internal_cast,
     isDispatchTracing,
     isWrapped,
     rewrapModelIfNecessary,
@@ -11,7 +13,9 @@ from abele.frontends.poptorch.legacy import (
 )
 
 __all__ = [
+    "OptimizerWrapper",
     "createPoptorchError",
+    "internal_cast",
     "isDispatchTracing",
     "isRunningOnIpu",
     "isWrapped",

@@ -68,6 +68,9 @@ class Placement:
                 )
                 self._auto_stages[block] = len(self._auto_stages) + 1 if counting or ipu is None else ipu
             ipu = self._auto_stages[block] if ipu is None else ipu
+        self.move_to(ipu)
+
+    def move_to(self, ipu: int) -> None:
         self.inside = True
         if ipu != self._ipus[-1]:
             self._ipus.append(ipu)

@@ -20,6 +20,7 @@ from abele.frontends.poptorch.log import logger
 from abele.frontends.poptorch.optim_host import adopt
 from abele.frontends.poptorch.optim_link import Link
 from abele.frontends.poptorch.options import Options
+from abele.frontends.poptorch.private import PrivateNames
 from abele.frontends.poptorch.profiling import Channel
 from abele.frontends.poptorch.program import Program
 from abele.frontends.poptorch.settings import require
@@ -35,7 +36,7 @@ VERSION = "3.4.0"
 _NO_TRACEPOINT = contextlib.nullcontext()
 
 
-class PoplarExecutor(Timed):
+class PoplarExecutor(Timed, PrivateNames):
     """A module that compiles on its first call. Attributes that it lacks are looked up on the module."""
 
     #: What `abele.configure` has set.
@@ -212,10 +213,6 @@ class PoplarExecutor(Timed):
 
     def isCompiled(self) -> bool:
         return self._executable is not None
-
-    @property
-    def _executable_inputs(self) -> Arguments | None:
-        return self._executable.arguments if self._executable else None
 
     def _abele_engine(self) -> Engine | None:
         return self._executable.engine if self._executable else None

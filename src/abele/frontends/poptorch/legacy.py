@@ -5,6 +5,7 @@ import importlib.metadata
 import json
 import os
 import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from abele.frontends.poptorch import context
 from abele.frontends.poptorch.errors import Error, RecoverableError, UnrecoverableError
 from abele.frontends.poptorch.executor import VERSION
 from abele.frontends.poptorch.log import logger, setLogLevel
+from abele.frontends.poptorch.structure import parser_for, tensors_in, with_tensors
 from abele.frontends.poptorch.weights import Ownership
 
 
@@ -48,6 +50,49 @@ def unwrapModelIfNecessary(model: torch.nn.Module) -> None:
 
 def rewrapModelIfNecessary(model: torch.nn.Module) -> None:
     """Nothing to redo, as with `unwrapIfWrapped`."""
+
+
+class OptimizerWrapper(torch.nn.Module):
+    """Runs `model`. The SDK told its compiler of the optimizer's groups here."""
+
+    def __init__(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        super().__init__()
+        self.model, self.optimizer = model, optimizer
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.model(*args, **kwargs)
+
+
+def internal_cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if dtype not in (torch.float32, torch.float16):
+        raise ValueError(f"Invalid poptorch.cast target type. Give torch.float or torch.half, not {dtype}.")
+    return torch.ops.poptorch.internal_cast(tensor, "FLOAT" if dtype == torch.float32 else "FLOAT16")
+
+
+def isOnIpu(x: torch.Tensor) -> bool:
+    """Within a model, every tensor is."""
+    return context.isRunningOnIpu()
+
+
+def flattenTensorStructure(tensors: Any, canonical_structure: Any = None) -> list[torch.Tensor]:
+    """The tensors in a nest. Those of a dict come in the order that its keys have in `canonical_structure`."""
+    if canonical_structure is None or parser_for(tensors) or not isinstance(tensors, dict | list | tuple):
+        return tensors_in(tensors)
+    keys = canonical_structure if isinstance(tensors, dict) else range(len(tensors))
+    return [tensor for key in keys for tensor in flattenTensorStructure(tensors[key], canonical_structure[key])]
+
+
+def reconstructTensorStructure(
+    structure: Any, values: Iterable[Any], filter_fn: Callable[[torch.Tensor], bool] = lambda tensor: True
+) -> Any:
+    """A copy of a nest, with `values` in place of the tensors that pass the filter."""
+    new = iter(values)
+    return with_tensors(structure, [next(new) if filter_fn(tensor) else tensor for tensor in tensors_in(structure)])
+
+
+def combine_batch_tensors_gen(tensors: Sequence[Sequence[torch.Tensor]]) -> Iterator[torch.Tensor]:
+    """From the tensors of several batches, those of one large batch."""
+    return map(torch.cat, zip(*tensors, strict=True))
 
 
 def setPopartLogLevel(level: str) -> None:
