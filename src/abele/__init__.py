@@ -17,13 +17,16 @@ _HOMES = {
     "configure": "abele.runtime",
     "profile": "abele.runtime",
     "register_op": "abele.ops.custom",
+    "register_pattern": "abele.ops.custom",
     "report": "abele.runtime",
     "stages": "abele.runtime",
 }
-__all__ = list(_HOMES)
+__all__ = [*_HOMES, "collectives"]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "collectives":
+        return importlib.import_module("abele.collectives")
     if name not in _HOMES:
         raise AttributeError(f"module 'abele' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 class Kind(enum.StrEnum):
     #: Accepted, and without effect.
     INERT = "inert"
+    #: Works as it is within `abele run`.
+    RUN = "run"
     #: Known, and an error when it is used.
     REFUSED = "refused"
     #: Not a name that Abele has.

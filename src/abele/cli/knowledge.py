@@ -1,5 +1,7 @@
 """What `abele check` knows about names, beyond what it can see by looking at the packages."""
 
+from abele.run.site.sitecustomize import REMOVED
+
 #: The packages that Abele provides.
 PACKAGES = ("poptorch", "popart", "popdist", "libpvti")
 
@@ -12,7 +14,15 @@ ABSENT_MODULES = {
     **dict.fromkeys(("tensorflow.python.ipu", "ipu_tensorflow_addons", "keras.ipu"), _REWRITE),
     **dict.fromkeys(("pva", "gcprofile"), _REPORT),
     "gcipuinfo": "It monitors IPUs. Remove it.",
-    "poptorch_experimental_addons": "It is built on Poplar. Port the ops that you use: see docs/custom-ops.md.",
+}
+
+_BUILDS = "It builds Poplar ops that Abele has. Install it and run the program within `abele run`."
+PUT_BACK = "It has been removed, and `abele run` puts it back."
+
+#: Names that work only within `abele run`, with the reason.
+WITHIN_RUN = {
+    **dict.fromkeys(("poptorch_experimental_addons", "besskge", "optimum.graphcore.quantization"), _BUILDS),
+    **{f"{module}.{name}": PUT_BACK for module, names in REMOVED.items() for name in names.split()},
 }
 
 #: Functions and methods that exist and always raise, by package, with the remedy.

@@ -1,17 +1,16 @@
 """Checks all the files of a project, each of which may register an op that another uses."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
 from abele.cli import notebooks, sources
 from abele.cli.findings import Finding, Kind
 from abele.cli.knowledge import PORTING
 from abele.cli.python_code import FileChecker, OpKey
+from abele.run import sources as cpp
 
-_POPLAR_HEADER = re.compile(
-    rb"#\s*include\s*[<\"]((?:popart|poplar|popops|poplin|popnn|poprand|poputil|popsparse|gcl|snap)/[\w./]+)"
-)
 _CPP_OP = re.compile(rb"abele::Op\s*<[^;(]*>\s*\w+\s*[({]\s*(?:\"([\w.]*)\"|\w+)\s*,\s*\"([\w.]+)\"\s*,\s*(\d{1,9})")
 _UNREADABLE = (OSError, SyntaxError, ValueError, RecursionError, MemoryError)
 
@@ -25,13 +24,17 @@ def check_project(paths: Iterable[Path]) -> tuple[int, list[Finding]]:
             project.read(path)
         except _UNREADABLE as error:
             project.unreadable(str(path), None, error)
-    return len(files), [finding for finding, op in project.findings if not (op and project.provides(op))]
+    return len(files), [finding for verdict in project.verdicts if (finding := verdict())]
 
 
 class _Project:
     def __init__(self) -> None:
-        self.findings: list[tuple[Finding, OpKey | None]] = []
+        #: Each gives its finding, if any, once all files have been read.
+        self.verdicts: list[Callable[[], Finding | None]] = []
         self.registered: set[OpKey] = set()
+        self.patterns: set[str] = set()
+        #: The folders of the Poplar sources that have ops or patterns.
+        self._op_folders: set[Path] = set()
 
     def provides(self, op: OpKey) -> bool:
         """A domain or a version that is not written out matches any."""
@@ -58,19 +61,45 @@ class _Project:
             except _UNREADABLE as error:
                 self.unreadable(str(path), cell, error)
             else:
-                self.findings += [(Finding(str(path), cell, *note), checker.ops.get(note)) for note in notes]
+                for note in notes:
+                    finding = Finding(str(path), cell, *note)
+                    self.verdicts.append(
+                        partial(self._unless, finding, checker.ops.get(note), checker.patterns.get(note))
+                    )
         self.registered |= checker.registered
+        self.patterns |= checker.declared
+
+    def _unless(self, finding: Finding, op: OpKey | None = None, pattern: str | None = None) -> Finding | None:
+        return None if (op and self.provides(op)) or pattern in self.patterns else finding
 
     def _read_cpp(self, file: str, cell: int | None, content: bytes) -> None:
         for domain, name, version in _CPP_OP.findall(content):
             self.registered.add((domain.decode() or None, name.decode(), int(version)))
-        if header := _POPLAR_HEADER.search(content):
-            line = len(content[: header.end()].splitlines())
-            name = f"C++ that includes {header[1].decode()}"
-            self.findings.append((Finding(file, cell, line, Kind.PORT, name, f"It needs Poplar. {PORTING}"), None))
+        source = cpp.read(content, None if cell else Path(file).parent)
+        if source.parts:
+            self._op_folders.add(Path(file).parent)
+        if source.header:
+            self.verdicts.append(partial(self._judge, file, cell, source))
+
+    def _judge(self, file: str, cell: int | None, source: cpp.Source) -> Finding:
+        """As `abele run` does. A source without ops is taken for a part of those beside it, if there are any."""
+        finding = partial(Finding, file, cell, source.line)
+        name, folder = f"C++ that includes {source.header}", Path(file).parent
+        if source.only_version:
+            return finding(Kind.RUN, name, "It asks only for Poplar's version, which `abele run` supplies.")
+        if obstacles := source.obstacles(self.provides, self.patterns.__contains__):
+            remedy = "It cannot be built without Poplar." if source.offers else PORTING
+            return finding(Kind.PORT, name, f"It has {', '.join(obstacles)}. {remedy}")
+        if source.parts:
+            is_own = source.obstacles(lambda key: False, lambda pattern: False)
+            command = "abele run --ops FILE.py" if is_own else "abele run"
+            return finding(Kind.RUN, name, f"`{command}` replaces it with {', '.join(source.parts)}.")
+        if self._op_folders.intersection([folder, folder.parent]):
+            return finding(Kind.RUN, name, "It serves the Poplar ops beside it, and `abele run` leaves it out.")
+        return finding(Kind.PORT, name, f"It needs Poplar. {PORTING}")
 
     def unreadable(self, file: str, cell: int | None, error: BaseException) -> None:
         reason = getattr(error, "msg", None) or getattr(error, "strerror", None) or str(error) or "nested too deeply"
         line = getattr(error, "lineno", None) or 1
         remedy = f"This {'cell' if cell else 'file'} was not checked."
-        self.findings.append((Finding(file, cell, line, Kind.UNREADABLE, reason, remedy), None))
+        self.verdicts.append(partial(Finding, file, cell, line, Kind.UNREADABLE, reason, remedy))

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
+from abele.applications import catalogue
 from abele.cli.findings import Kind
-from abele.cli.knowledge import ABSENT_MODULES, PACKAGES, PORTING, REFUSED_CALLS
-from abele.frontends.poptorch.ops_custom import BUILT_IN
+from abele.cli.knowledge import ABSENT_MODULES, PACKAGES, PORTING, PUT_BACK, REFUSED_CALLS, WITHIN_RUN
+from abele.frontends.poptorch import torch_ops
 from abele.frontends.poptorch.option_fates import ENVIRONMENT, OPTIONS, POPART_OPTIONS
 from abele.sdk.fates import Fate, Option, OptionTable, nearest
 from abele.sdk.popart_options import PATTERNS, SESSION_OPTIONS
@@ -21,6 +22,8 @@ OpKey = tuple[Any, Any, Any]
 
 _SETTERS = {name.rpartition(".")[2]: row for name, row in OPTIONS.items()}
 _UNKNOWN = object()
+#: The modules of others whose attributes matter.
+_WATCHED = ("collections", "numpy", "torch", "torch.ops", "torch.ops.poptorch")
 #: Variables that hold one of these are followed. Making one has no side effect.
 _FOLLOWED = ("poptorch.Options", "popart.SessionOptions", "popart.Builder")
 #: The arguments that give a custom op's domain, name and version: their position and keyword.
@@ -38,7 +41,12 @@ class FileChecker:
         self.registered: set[OpKey] = set()
         #: The custom op that each note of kind PORT is about. Another file may turn out to register it.
         self.ops: dict[Note, OpKey] = {}
+        #: The patterns that the file declares, and the one that each note of a missing pattern is about.
+        self.declared: set[str] = set()
+        self.patterns: dict[Note, str] = {}
         self._imports: dict[str, str] = {}
+        #: The full name of all that is imported from other packages.
+        self._foreign: dict[str, str] = {}
         self._objects: dict[str, Any] = {}
         self._constants: dict[str, Any] = {}
         self._shadowed: set[str] = set()
@@ -51,13 +59,20 @@ class FileChecker:
         for node in nodes:
             if isinstance(node, ast.Attribute) and id(node) not in inner:
                 notes += self._attribute(node)
+            elif isinstance(node, ast.Subscript) and self._reads_suffix(node.value, node.slice):
+                notes.append((node.lineno, Kind.RUN, "sysconfig's SO", PUT_BACK))
             elif isinstance(node, ast.Call):
                 notes += self._call(node)
             elif isinstance(node, ast.Assign):
                 notes += self._assignment(node)
             elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value in ENVIRONMENT:
                 notes += _fate(node.lineno, ENVIRONMENT[node.value], _UNKNOWN)
-        return sorted(set(notes))
+        found = sorted(set(notes))
+        firsts = {note[2]: note for note in reversed(found) if note[1] is Kind.RUN}
+        return [note for note in found if note[1] is not Kind.RUN or note is firsts[note[2]]]
+
+    def _reads_suffix(self, table: ast.AST, key: ast.AST) -> bool:
+        return isinstance(table, ast.Call) and _parts(table.func)[-1] == "get_config_vars" and self._value(key) == "SO"
 
     def _uses(self, package: str) -> bool:
         return any(path.partition(".")[0] == package for path in self._imports.values())
@@ -79,6 +94,10 @@ class FileChecker:
                 else:
                     self._imports[alias.asname or alias.name] = path
                 yield from _missing(alias.lineno, importlib.import_module(root), path.removesuffix(".*").split("."))
+            else:
+                is_plain = isinstance(node, ast.Import) and not alias.asname
+                self._foreign |= {root: root} if is_plain else {alias.asname or alias.name: path}
+                yield from _foreign_name(alias.lineno, path)
 
     def _follow_variables(self, nodes: list[ast.AST]) -> None:
         """A name counts only if everything that is assigned to it agrees."""
@@ -121,6 +140,8 @@ class FileChecker:
             yield from _missing(line, self._objects[root], [type(self._objects[root]).__name__, *rest])
         elif root in self._imports and root not in self._shadowed and (owner := _find(self._imports[root])):
             yield from _missing(line, owner, [self._imports[root], *rest])
+        elif root in self._foreign and root not in self._shadowed and self._foreign[root] in _WATCHED:
+            yield from _foreign_name(line, ".".join([self._foreign[root], *rest]))
 
     def _call(self, node: ast.Call) -> Iterator[Note]:
         *owners, name = _parts(node.func)
@@ -134,7 +155,14 @@ class FileChecker:
             yield from _fate(line, _SETTERS[name], self._value(first))
             if name == "setPatterns" and isinstance(first, ast.Dict):
                 for key in filter(None, first.keys):
-                    yield from (n for n in _named(key.lineno, PATTERNS, self._value(key), True) if n[1] is Kind.MISSING)
+                    for note in _named(key.lineno, PATTERNS, self._value(key), True):
+                        if note[1] is Kind.MISSING:
+                            self.patterns[note] = note[2]
+                            yield note
+        elif name == "register_pattern" and isinstance(pattern := self._value(first), str):
+            self.declared.add(pattern)
+        elif name == "get_config_var" and self._value(first) == "SO":
+            yield line, Kind.RUN, "sysconfig's SO", PUT_BACK
         elif name in _OP_CALLS and (name != "custom_op" or self._path(node.func)):
             yield from self._custom_op(line, node, name)
         for package, refused in REFUSED_CALLS.items():
@@ -143,11 +171,11 @@ class FileChecker:
 
     def _custom_op(self, line: int, node: ast.Call, function: str) -> Iterator[Note]:
         keywords = {keyword.arg: keyword.value for keyword in node.keywords}
-        values = (node.args[i] if i < len(node.args) else keywords.get(word) for i, word in _OP_CALLS[function])
+        values = [node.args[i] if i < len(node.args) else keywords.get(word) for i, word in _OP_CALLS[function]]
         domain, name, version = (value if isinstance(value, str | int) else None for value in map(self._value, values))
         if function == "register_op":
             self.registered.add((domain, name, version))
-        elif not _is_built_in(domain, name, version):
+        elif not any(_is_built_in(domain, known, version) for known in (name, *_spelt_like(values[1]))):
             label = f"{domain or '?'}::{name or '?'}" + (f" (version {version})" if version else "")
             note = (line, Kind.PORT, f"custom op {label}", PORTING)
             self.ops[note] = (domain, name, version)
@@ -173,6 +201,16 @@ def _parts(node: ast.AST) -> list[str]:
         parts.append(node.attr)
         node = node.value
     return [node.id if isinstance(node, ast.Name) else "", *reversed(parts)]
+
+
+def _foreign_name(line: int, path: str) -> Iterator[Note]:
+    if name := next((name for name in WITHIN_RUN if f"{path}.".startswith(f"{name}.")), None):
+        yield line, Kind.RUN, name, WITHIN_RUN[name]
+    elif match := re.match(r"torch\.ops\.poptorch\.(\w+)", path):
+        if match[1] in torch_ops.REFUSED:
+            yield line, Kind.REFUSED, match[0], torch_ops.REFUSED[match[1]]
+        elif match[1] not in torch_ops.OPERATORS:
+            yield line, Kind.MISSING, match[0], f"Abele has no such name.{nearest(match[1], torch_ops.OPERATORS)}"
 
 
 def _distinct(name: str) -> bool:
@@ -231,8 +269,15 @@ def _fate(line: int, row: Option, value: Any) -> Iterator[Note]:
         yield line, Kind.REFUSED, row.name, row.note
 
 
+def _spelt_like(node: ast.AST | None) -> list[str]:
+    """The built-in ops that an f-string such as `f"L{p}Distance"` can name."""
+    parts = node.values if isinstance(node, ast.JoinedStr) else []
+    texts = [re.escape(str(part.value)) if isinstance(part, ast.Constant) else ".{1,2}" for part in parts]
+    return [name for _, name, _ in catalogue.OPS if re.fullmatch("".join(texts), name)]
+
+
 def _is_built_in(domain: Any, name: Any, version: Any) -> bool:
     from abele.onnx import has_op  # Slow to import, and seldom needed.
 
     known = isinstance(domain, str) and isinstance(name, str) and isinstance(version, int)
-    return known and ((domain, name, version) in BUILT_IN or has_op(domain, name, version))
+    return known and ((domain, name, version) in catalogue.OPS or has_op(domain, name, version))

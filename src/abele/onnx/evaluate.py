@@ -8,7 +8,6 @@ import onnx
 import torch
 from onnx import helper
 
-from abele import ops
 from abele.errors import AbeleError
 from abele.onnx import unsigned
 from abele.onnx.checks import type_name
@@ -16,6 +15,7 @@ from abele.onnx.constraints import enforce
 from abele.onnx.files import checked_shape, onnx_dtype, to_numpy
 from abele.onnx.graph import Graph, Node, Parser, parameter_name
 from abele.onnx.registry import LAST_POPART_OPSET, ONNX, Rule, Unknown, Verbatim, find_schema
+from abele.ops.updates import holding
 from abele.trace import constant_value, is_tracing, untraced
 
 #: A tensor, a sequence of tensors, or an optional that is empty.
@@ -117,8 +117,12 @@ class Run:
                 return results
             with untraced():
                 return [self.constant(result) for result in call.apply(node.rule)]
-        if custom := ops.find_op(node.domain, node.op, node.opset):
-            return custom(inputs, {key: value for key, value in node.attributes.items() if not key.startswith("__")})
+        if custom := node.custom:
+            given = {key: value for key, value in node.attributes.items() if custom.built_in or key[:2] != "__"}
+            # A constant stays one: it may be shared, and while shapes are inferred it stands for a variable.
+            fixed = [index for index in custom.updates if index < len(inputs) and id(inputs[index]) in self.constants]
+            with holding(variable for _, variable in self.variables.values()):
+                return custom([value.clone() if index in fixed else value for index, value in enumerate(inputs)], given)
         return self.graph(_standard_body(node, inputs), inputs, {})
 
 

@@ -14,6 +14,7 @@ import torch
 from onnx import AttributeProto, helper
 
 from abele import ops
+from abele.applications import lookup
 from abele.errors import AbeleError
 from abele.onnx.files import sparse_to_tensor, to_tensor
 from abele.onnx.registry import GRAPHCORE, ONNX, RULES, Rule, Unknown, canonical, find_rule, find_schema, has_body
@@ -40,6 +41,7 @@ class Node:
     outputs: tuple[str, ...]
     attributes: dict[str, Any]
     rule: Rule | None = None
+    custom: ops.CustomOp | None = None
     #: What the node stands for, if it calls a function of the model.
     function: "Graph | None" = None
     subgraphs: tuple["Graph", ...] = ()
@@ -66,7 +68,8 @@ class Node:
     @property
     def effect(self) -> bool:
         inner = (*self.subgraphs, *filter(None, [self.function]))
-        return bool(self.rule and self.rule.effect) or any(graph.effect for graph in inner)
+        own = (self.rule and self.rule.effect) or (self.custom and self.custom.updates)
+        return bool(own) or any(graph.effect for graph in inner)
 
     def __str__(self) -> str:
         name = f"{self.name} ({self.identifier})" if self.name else self.identifier
@@ -211,13 +214,15 @@ def resolve(node: Node) -> None:
     """Find the node's rule, and refuse a node that nothing can run."""
     if is_built_in(node.domain, node.op, node.opset):
         node.rule = find_rule(node.domain, node.op, node.opset)
-    elif ops.find_op(node.domain, node.op, node.opset) is None:
+    elif custom := lookup.find_op(node.domain, node.op, node.opset):
+        node.custom = custom
+    else:
         raise Unknown(f"No class for {node.identifier}, so {node} cannot run. {_why_missing(node)}")
 
 
 def _why_missing(node: Node) -> str:
     if node.domain not in (ONNX, GRAPHCORE):
-        return ops.missing_op_message(node.domain, node.op, node.opset)
+        return lookup.missing_op_message(node.domain, node.op, node.opset)
     if find_schema(node.domain, node.op, node.opset):
         return f"Abele does not implement {node.op} at opset {node.opset}. Register it as a custom op."
     if (node.domain, node.op) in RULES:
@@ -295,6 +300,8 @@ def _mark_roles(graph: Graph) -> None:
             static = node.rule.positions(node.rule.static + node.rule.fixed)
             if node.rule.effect or len(node.outputs) > 1:
                 updated = node.rule.positions(node.rule.updates)
+        if node.custom:
+            updated = list(node.custom.updates)
         if callee := node.callee:
             static = [index for index, name in enumerate(callee.inputs) if name in callee.static]
             updated = [index for index, name in enumerate(callee.inputs) if name in callee.updated]

@@ -11,6 +11,7 @@ from abele.errors import AbeleError, Untraceable
 from abele.ir import CHANGED, RANDOM_KEY, Model, Result, Routine, StepConfig, Tensors, TensorSpec
 from abele.ir.memory import Block
 from abele.ir.step import GRADIENT, INPUT, OUTPUT, STATE
+from abele.ops.updates import ACCUMULATED, Postponed
 from abele.optim import OptimizerSpec, scaling
 from abele.passes.collectives import REPLICA, replicas
 from abele.passes.compose import renamed
@@ -64,7 +65,7 @@ class Tracer:
 
     def __call__(self, state: Tensors, contact: Contact | None = None) -> MicroStep:
         """A forward pass that has no graph gives a step that runs as Python."""
-        step = _Step(self.model, list(state), self.optimizer, self.replica_count)
+        step = _Step(self.model, list(state), self.optimizer, self.replica_count, self.config.accumulation)
         reads = {STATE + name: TensorSpec.of(self._one_copy(name, value)) for name, value in state.items()}
         reads |= {INPUT + name: spec for name, spec in self.model.inputs.items()}
         reads |= {slot: TensorSpec.of(value) for slot, value in self._scalars().items()}
@@ -76,7 +77,7 @@ class Tracer:
         return MicroStep.of(routine, step.scale_limit)
 
     def as_python(self, state: Tensors, cause: Untraceable) -> MicroStep:
-        step = _Step(self.model, list(state), self.optimizer, self.replica_count)
+        step = _Step(self.model, list(state), self.optimizer, self.replica_count, self.config.accumulation)
         weights = set(step.weights)
         others = [name for name in state if name not in weights]
         return MicroStep(step.weights, others, None, function=step, untraceable=str(cause))
@@ -92,6 +93,8 @@ class Tracer:
 
     def _scalars(self) -> Tensors:
         slots = {REPLICA: torch.tensor(0)}
+        if self.config.accumulation > 1:
+            slots[ACCUMULATED] = torch.tensor(0)
         if self.optimizer:
             slots[scaling.LOSS_SCALING] = torch.tensor(self.optimizer.loss_scaling, dtype=torch.float64)
         if self.optimizer and self.optimizer.auto_scale:
@@ -102,9 +105,11 @@ class Tracer:
 class _Step:
     """Wraps a forward pass in autograd. It is the same function whether it is traced or run on real tensors."""
 
-    def __init__(self, model: Model, state: list[str], optimizer: OptimizerSpec | None, replica_count: int) -> None:
+    def __init__(
+        self, model: Model, state: list[str], optimizer: OptimizerSpec | None, replica_count: int, accumulation: int
+    ) -> None:
         self.forward, self.inputs, self.wants_grad = model.forward, list(model.inputs), model.wants_grad
-        self.state, self.replica_count = state, replica_count
+        self.state, self.replica_count, self.accumulation = state, replica_count, accumulation
         self.training, self.auto_scale = bool(optimizer), optimizer.auto_scale if optimizer else None
         self.weights = optimizer.weights if optimizer else []
         self.scale_limit: float | None = None
@@ -121,10 +126,16 @@ class _Step:
             torch.set_grad_enabled(self.training or bool(self.wants_grad)),
             replicas(self.replica_count, slots[REPLICA]),
         ):
-            result = self.forward(state, inputs)
+            with Postponed() as postponed:
+                result = self.forward(state, inputs)
             writes = {OUTPUT + name: value for name, value in result.outputs.items()}
             if self.training or result.gradients:
                 writes |= self._backward(result, weights, slots)
+        if postponed.changes:
+            if self.replica_count > 1:
+                postponed.refuse({name: weight for name, weight in weights.items() if GRADIENT + name in writes})
+            with result.during_backward():
+                writes |= postponed.apply(slots, self.accumulation)
         for name, value in result.state.items():
             old = slots[STATE + name]
             if value.shape != old.shape:

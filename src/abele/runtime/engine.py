@@ -207,7 +207,7 @@ class Engine:
                 self._times = (call.streams[TIMES], call.began, call.ended)
                 return results
             except BaseException:
-                self.state.clear_accumulators()
+                self.state.abandon_update()
                 raise
             finally:
                 if deliver:

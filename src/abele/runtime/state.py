@@ -8,6 +8,7 @@ from torch import Tensor
 from abele.errors import AbeleError
 from abele.ir import RANDOM_KEY, StepConfig, Tensors, TensorSpec
 from abele.ir.step import ACCUM, STATE
+from abele.ops.updates import ACCUMULATED
 from abele.optim import scaling
 from abele.optim.plan import ROUNDING_KEY, Plan, state_slot, widened
 from abele.passes.collectives import REPLICA
@@ -38,6 +39,8 @@ class DeviceState:
             {REPLICA: torch.tensor(number, device=device), RANDOM_KEY: self.shared[ROUNDING_KEY].clone()}
             for number in self.numbers
         ]
+        for slots in self.replicas if config.accumulation > 1 else ():
+            slots[ACCUMULATED] = torch.tensor(0, device=device)
         self.private = set(written)
         for name, value in first.items():
             for copy, part in zip(self.copies(name), self._parts(name, value), strict=True):
@@ -160,6 +163,12 @@ class DeviceState:
         for buckets in self.buckets:
             for bucket in buckets:
                 bucket.zero_()
+
+    def abandon_update(self) -> None:
+        """Forget the micro-batches since the last weight update."""
+        self.clear_accumulators()
+        for slots in self.replicas if self.config.accumulation > 1 else ():
+            slots[ACCUMULATED].zero_()
 
     def restart_optimizer(self) -> None:
         for slot, value in self.plan.first_slots(self.shared, self.device).items() if self.plan else ():

@@ -74,9 +74,9 @@ class OptionTable(Mapping[str, Option]):
 
     def check(self, name: str, value: Any) -> Option:
         """The row of `name`. Raises `AbeleError` if there is none, or if it refuses `value`."""
-        if name not in self._rows:
+        if name not in self:
             raise AbeleError(f"Unknown {self.kind} '{name}'.{nearest(name, self._rows)}")
-        row = self._rows[name]
+        row = self[name]
         if row.refuses(value):
             raise AbeleError(f"The {self.kind} {name}={value!r} is not supported. {row.note}")
         return row

@@ -2,6 +2,8 @@
 
 import math
 
+from abele.applications import catalogue
+from abele.ops.custom import registered_patterns
 from abele.sdk import popart_enums as enums
 from abele.sdk.fates import Option, OptionTable, honoured, inert, refused
 
@@ -205,5 +207,14 @@ def _pattern(name: str) -> Option:
     return inert(name, name not in _OPTIONAL_PATTERNS, "Cannot be turned off." if name in MANDATORY_PATTERNS else "")
 
 
+class _Patterns(OptionTable):
+    """Also holds the patterns that applications built for themselves, and those that the user has declared."""
+
+    def __getitem__(self, name: str) -> Option:
+        if name not in self._rows and name in (*catalogue.PATTERNS, *registered_patterns()):
+            return inert(name, False)
+        return super().__getitem__(name)
+
+
 #: Patterns rewrote a graph without changing what it computes, so all of them are inert.
-PATTERNS = OptionTable("pattern", map(_pattern, sorted({*MANDATORY_PATTERNS, *_USUAL_PATTERNS, *_OPTIONAL_PATTERNS})))
+PATTERNS = _Patterns("pattern", map(_pattern, sorted({*MANDATORY_PATTERNS, *_USUAL_PATTERNS, *_OPTIONAL_PATTERNS})))

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from abele import ops
+from abele.applications import lookup
 from abele.frontends.poptorch import context
 from abele.frontends.poptorch.errors import Error
 from abele.frontends.poptorch.ops_checks import poptorch_errors
@@ -102,10 +103,8 @@ def custom_op(
     tensors, examples = list(inputs), list(example_outputs)
     if isinstance(inputs, torch.Tensor) or not all(isinstance(tensor, torch.Tensor) for tensor in tensors):
         raise Error(f"The inputs of custom op {name} must be a list of tensors. Pass other values as attributes.")
-    if op := ops.find_op(domain, name, domain_version):
+    if op := lookup.find_op(domain, name, domain_version):
         results = op(tensors, checked)
-    elif (domain, name, domain_version) in BUILT_IN:
-        results = [BUILT_IN[domain, name, domain_version](*tensors, **checked)]
     else:
         from abele import onnx  # Slow to import, and seldom needed.
 
@@ -117,27 +116,10 @@ def custom_op(
             # As in the SDK, where an op existed only on the IPU.
             return [torch.zeros_like(example, requires_grad=example.requires_grad) for example in examples]
         else:
-            raise Error(ops.missing_op_message(domain, name, domain_version))
+            raise Error(lookup.missing_op_message(domain, name, domain_version))
     if len(results) < len(examples):
         raise Error(f"Custom op {name} has {len(results)} outputs, but example_outputs lists {len(examples)}.")
     return list(results[: len(examples)])
-
-
-def _gather_last(data: torch.Tensor, indices: torch.Tensor, axis: int = -1) -> torch.Tensor:
-    shapes = f"FastGatherLastDim got an input of shape {list(data.shape)} and indices of shape {list(indices.shape)}."
-    if data.dim() != indices.dim():
-        raise Error(f"{shapes} Input and Index tensors do not have same rank.")
-    if data.shape[:-1] != indices.shape[:-1]:
-        raise Error(f"{shapes} Index tensor must have same dimensions as Input except for last dim.")
-    if axis not in (-1, data.dim() - 1):
-        raise Error(f"FastGatherLastDim gathers along the last dimension, not along {axis}.")
-    return data.gather(-1, indices.long())
-
-
-#: The custom ops that came with PopTorch and that programs call by name.
-BUILT_IN: dict[tuple[str, str, int], Callable[..., torch.Tensor]] = {
-    ("poptorch.custom_ops", "FastGatherLastDim", 1): _gather_last
-}
 
 
 def _attribute(key: Any, value: Any) -> Any:

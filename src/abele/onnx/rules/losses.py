@@ -146,7 +146,7 @@ def ctc_loss(
     *,
     reduction: str = "Mean",
     blank: int = 0,
-    outDataType: int = 0,
+    outDataType: int | str = 0,
     zeroInfinity: int = 0,
     enableReducedClassesInLabel: int = 0,
 ) -> tuple[Tensor, Tensor]:
@@ -154,7 +154,8 @@ def ctc_loss(
     integers = targets.long(), input_lengths.long(), target_lengths.long()
     losses, gradient = _Ctc.apply(*local([_precise(log_probs)]), *integers, blank, bool(zeroInfinity))
     losses = losses / target_lengths.clamp_min(1) if reduction == "Mean" else losses
-    dtype = torch_dtype(outDataType) if outDataType else log_probs.dtype
+    # PopART reads the attribute's integer field, which for any string is 0: undefined.
+    dtype = torch_dtype(outDataType) if outDataType and isinstance(outDataType, int) else log_probs.dtype
     return _reduce(losses, reduction).to(dtype), gradient.to(dtype)
 
 

@@ -319,6 +319,7 @@ constrain(
     _ctc_input("target_lengths", "target lengths"),
     lambda call, outDataType: (
         outDataType
+        and not isinstance(outDataType, str)
         and not torch_dtype(outDataType).is_floating_point
         and f"Unsupported data type for output 0 of {call.node} (expected a floating point type). Change outDataType."
     ),

@@ -26,6 +26,7 @@ from abele.frontends.poptorch.structure import hollow, matching, tensors_in
 from abele.frontends.poptorch.weights import Weight, standing_in
 from abele.ir import REBOUND, Result, Tensors, TensorSpec
 from abele.ir.memory import Block
+from abele.ops.updates import holding
 from abele.sdk.names import GRADIENT
 from abele.torch_compat.modules import unchecked_distributions
 from abele.trace import is_tracing
@@ -263,6 +264,7 @@ class Capture:
     def _on_device(self, this: context.Pass, stand_ins: Tensors) -> Iterator[None]:
         swapped = standing_in(self.module, self.weights, stand_ins, self.everywhere)
         with context.running(this), unchecked_distributions(), swapped, contextlib.ExitStack() as stack:
+            stack.enter_context(holding([*stand_ins.values(), *(weight.tensor for weight in self.weights.values())]))
             for surrounding in context.surroundings:
                 stack.enter_context(surrounding())
             yield

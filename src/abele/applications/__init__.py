@@ -1,0 +1,1 @@
+"""The ops that Graphcore's applications and libraries wrote against Poplar, as torch calls that compile."""

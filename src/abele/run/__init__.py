@@ -1,0 +1,1 @@
+"""`abele run`: a command in which Poplar's custom ops build as Abele's. Nothing here loads torch unless it has to."""
