@@ -101,3 +101,13 @@ def test_attention_stores_nothing_of_edges_by_features():
     # A scatter reads what it writes.
     over_edges = re.findall(r"(.*) = loops \[401, 24\].*\((.*)\)", stage(train, "schedule"))
     assert over_edges and all(written.strip() in read.split(", ") for written, read in over_edges)
+
+
+def test_repeated_index_arithmetic_is_done_once():
+    def degrees(edges):
+        counts = [torch.zeros(9).index_add(0, edges[row], torch.ones(31)) for row in (0, 1, 0, 1)]
+        return *counts, edges * 1, edges * 1.0, edges * 0.0, 1 / (edges * -0.0), torch.rand(9) == torch.rand(9)
+
+    run, edges = poptorch.inferenceModel(Calling(degrees)), torch.randint(9, (2, 31))
+    torch.testing.assert_close(run(edges), degrees(edges), check_dtype=False)
+    assert stage(run, "schedule").count("check:") == 2

@@ -12,6 +12,7 @@ from torch import fx
 
 from abele.backends.native.lowering.reductions import check_none
 from abele.backends.native.lowering.registry import RULES, Decline, aten, require
+from abele.backends.native.lowering.repeats import repeats
 from abele.backends.native.lowering.shapes import BoxSum
 from abele.backends.native.scalar import COMPUTED_AS, Buffer
 from abele.backends.native.tensor import Call, CallResult, Stored, Tensor, cast, full, next_serial, pointwise
@@ -55,8 +56,11 @@ def lower(routine: Routine, streamed: Collection[str], frozen: Collection[str]) 
     }
     values: dict[fx.Node, Any] = {n: Stored(spec_of(n).shape, slots[s]) for s, n in routine.read_nodes.items()}
     effects: list[Tensor] = []
+    repeated = repeats(routine)
 
     def apply(node: fx.Node, args: Any, kwargs: Any) -> Any:
+        if node in repeated:
+            return values[repeated[node]]
         start, arguments = next_serial(), (args, kwargs)
         if node.target in _CHECKS and (condition := args[0]).dtype == torch.bool and condition.numel:
             effects.append(check_none(pointwise(operator.invert, condition), _CHECKS[node.target], args[1]))
