@@ -202,9 +202,9 @@ def test_floating_point_exceptions():
 @pytest.mark.parametrize(
     ("make", "kind", "phrase"),
     [
-        (torch.optim.Adagrad, AssertionError, "Unsupported optimizer type"),
-        (lambda p: optim.Adam(p, amsgrad=True), ValueError, "non-amsgrad"),
-        (lambda p: torch.optim.SGD(p, maximize=True), ValueError, "maximize"),
+        (torch.optim.LBFGS, AssertionError, "Unsupported optimizer type LBFGS"),
+        (torch.optim.SparseAdam, AssertionError, "Unsupported optimizer type SparseAdam"),
+        (list, AssertionError, "Unsupported optimizer type list"),
         (lambda p: optim.SGD(p, 0.1, loss_scaling=float("nan")), ValueError, "NaN"),
         (lambda p: optim.SGD(p, 0.1, max_grad_norm=float("nan")), poptorch.Error, "norm of gradients cannot be NaN"),
         (lambda p: optim.Adam(nn.Linear(1, 1).parameters()), poptorch.Error, "not in the model"),

@@ -221,6 +221,9 @@ def resolve(node: Node) -> None:
 
 
 def _why_missing(node: Node) -> str:
+    if node.domain.startswith("ai.onnx."):
+        what = "classical machine learning" if node.domain == "ai.onnx.ml" else "extensions"
+        return f"It is one of ONNX's ops for {what}, which Abele does not implement. Register it as a custom op."
     if node.domain not in (ONNX, GRAPHCORE):
         return lookup.missing_op_message(node.domain, node.op, node.opset)
     if find_schema(node.domain, node.op, node.opset):

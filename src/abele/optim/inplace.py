@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
-from abele.ir import Tensors
+from abele.errors import AbeleError
+from abele.ir import StepConfig, Tensors
 from abele.ir.step import STATE
 from abele.optim.plan import Cohort, Plan, state_slot, widened
+from abele.optim.spec import HOST
 from abele.torch_compat.optimizers import add_all, fused_adam, scale_all, sums
 
 #: Seconds that native code saves on each element of a weight: over a fused kernel, over the formulas run op by op,
@@ -41,20 +43,24 @@ class InPlaceUpdate:
         plan = self.plan
         if not all(cohort.weights[0] in gradients for cohort in plan.cohorts):
             plan = plan.only(gradients)
-        if self.fused:
-            self._run_kernels(plan, gradients)
+        if step := plan.spec.step:
+            step({name: self.slots[STATE + name] for name in gradients}, self._unscaled(plan, gradients))
+        elif self.fused:
+            self._run_kernels(plan, self._unscaled(plan, gradients))
         else:
             for slot, value in plan.update(self.slots, gradients):
                 self.slots[slot].copy_(value)
 
-    def _run_kernels(self, plan: Plan, gradients: Tensors) -> None:
+    def _unscaled(self, plan: Plan, gradients: Tensors) -> Tensors:
         spec = plan.spec
         unscale = 1 / (min(spec.loss_scaling, plan.scale_limit or spec.loss_scaling) * plan.divisor)
         if spec.clips or plan.own_divisors:
             factors = plan.gradient_factors(self.slots, gradients, torch.tensor(unscale, dtype=torch.float64))
-            gradients = {name: g * float(factors.get(name, unscale)) for name, g in gradients.items()}
-        elif unscale != 1:
-            gradients = {name: g * unscale for name, g in gradients.items()}
+            return {name: g * float(factors.get(name, unscale)) for name, g in gradients.items()}
+        return gradients if unscale == 1 else {name: g * unscale for name, g in gradients.items()}
+
+    def _run_kernels(self, plan: Plan, gradients: Tensors) -> None:
+        spec = plan.spec
         for cohort in plan.cohorts:
             values = spec.values_of(spec.groups[cohort.number])
             step = self.slots[cohort.step].add_(1)
@@ -66,8 +72,22 @@ class InPlaceUpdate:
                 _sgd(cohort, values, weights, own, state[0] if state else [])
 
 
+def check_host_step(plan: Plan, config: StepConfig) -> None:
+    """Refuse what an optimizer's own `step` cannot do."""
+    needs = {
+        "automatic loss scaling": plan.spec.auto_scale,
+        "stochastic rounding": plan.spec.stochastic_rounding,
+        "weights that are grouped by replica": config.state_groups,
+        "weights that share part of their memory": plan.blocks,
+    }
+    for what in filter(needs.get, needs):
+        raise AbeleError(f"For {what}, the optimizer must be SGD, Adam, AdamW, RMSprop or LAMB, without amsgrad.")
+
+
 def native_saving(plan: Plan, slots: Tensors) -> float:
     """About how many seconds native code saves on one update."""
+    if plan.spec.rule == HOST:
+        return 0
     each = _OVER_FUSED if InPlaceUpdate(plan, slots).fused else _OVER_FORMULAS
     weights = [slots[STATE + name] for cohort in plan.cohorts for name in cohort.weights]
     rounded = [weight for weight in weights if plan.spec.stochastic_rounding and weight.dtype == torch.float16]

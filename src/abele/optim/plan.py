@@ -12,7 +12,7 @@ from abele.ir import Tensors
 from abele.ir.memory import Block, laid_out
 from abele.ir.step import STATE
 from abele.optim import scaling
-from abele.optim.rules import RULES, first_state
+from abele.optim.rules import RULES, first_state, kinds_of
 from abele.optim.spec import Group, OptimizerSpec
 from abele.trace.random import uniform
 
@@ -89,7 +89,7 @@ class Plan:
             for weight in group.weights:
                 if weight in held:
                     by_age.setdefault(ages.get(weight, 0), []).extend(dict.fromkeys(held[weight]))
-            kinds = RULES[spec.rule].kinds(spec, group)
+            kinds = kinds_of(spec, group)
             cohorts += [Cohort(number, group, kinds, weights) for weights in by_age.values()]
         norms = [
             _norms([held[weight] for weight in (held if clip.weights is None else clip.weights) if weight in held])
@@ -100,9 +100,8 @@ class Plan:
 
     def fits(self, spec: OptimizerSpec) -> bool:
         """Whether new values in the slots are enough to turn this optimizer into `spec`."""
-        kinds = RULES[spec.rule].kinds
         return spec.structure() == self.spec.structure() and all(
-            len(kinds(spec, spec.groups[cohort.number])) <= len(cohort.kinds) for cohort in self.cohorts
+            len(kinds_of(spec, spec.groups[cohort.number])) <= len(cohort.kinds) for cohort in self.cohorts
         )
 
     def values(self) -> dict[str, float]:

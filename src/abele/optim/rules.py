@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from abele.ir import Tensors
-from abele.optim.spec import Group, OptimizerSpec
+from abele.optim.spec import HOST, Group, OptimizerSpec
 
 
 class Rule(NamedTuple):
@@ -139,6 +139,10 @@ RULES = {
     **dict.fromkeys(("adam", "adamax", "lamb"), Rule(lambda *_: ["accl1", "accl2"], _adam_coefficients, _adam)),
     **dict.fromkeys(("adagrad", "rmsprop", "adadelta"), Rule(_adaptive_kinds, _adaptive_coefficients, _adaptive)),
 }
+
+
+def kinds_of(spec: OptimizerSpec, group: Group) -> list[str]:
+    return [] if spec.rule == HOST else RULES[spec.rule].kinds(spec, group)
 
 
 def first_state(spec: OptimizerSpec, group: Group, kind: str, weight: Tensor) -> Tensor:

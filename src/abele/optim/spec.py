@@ -1,12 +1,15 @@
 """An optimizer as plain data."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from abele.errors import AbeleError
+from abele.ir import Tensors
 
+#: The rule of an optimizer that brings its own `step`, and keeps its own values and state.
+HOST = "host"
 _ADAM = {"lr": 1e-3, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0}
 _ADAPTIVE = {"lr": 1e-2, "alpha": 0.99, "momentum": 0.0, "eps": 1e-8, "weight_decay": 0.0}
 
@@ -15,6 +18,7 @@ DEFAULTS: dict[str, dict[str, float]] = {
     "sgd": {"lr": 0.1, "momentum": 0.0, "dampening": 0.0, "weight_decay": 0.0, "velocity_scaling": 1.0},
     **dict.fromkeys(("adam", "adamax", "lamb"), _ADAM | {"max_weight_norm": 65500.0}),
     **dict.fromkeys(("adagrad", "rmsprop", "adadelta"), _ADAPTIVE),
+    HOST: {},
 }
 
 
@@ -73,6 +77,8 @@ class OptimizerSpec:
     dtypes: Mapping[str, str] = field(default_factory=dict)
     auto_scale: AutoScale | None = None
     stochastic_rounding: bool = False
+    #: For the rule `HOST`: changes the weights, given them and their gradients. Files do not hold it.
+    step: Callable[[Tensors, Tensors], None] | None = None
 
     @property
     def weights(self) -> list[str]:
@@ -100,11 +106,12 @@ class OptimizerSpec:
         return (
             [(tuple(group.weights), group.nesterov) for group in self.groups],
             [clip.weights for clip in self.clips],
-            [value for name, value in vars(self).items() if name not in ("groups", "clips", "loss_scaling")],
+            [value for name, value in vars(self).items() if name not in ("groups", "clips", "loss_scaling", "step")],
         )
 
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        fields = dataclasses.asdict(dataclasses.replace(self, step=None))
+        return {name: value for name, value in fields.items() if name != "step"}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "OptimizerSpec":

@@ -11,7 +11,7 @@ import torch
 from abele.ir import Routine, Tensors, TensorSpec
 from abele.ir.program import Statement, Timed, When, Work
 from abele.ir.step import ACCUM, GRADIENT
-from abele.optim import scaling
+from abele.optim import HOST, scaling
 from abele.optim.denormals import Flusher
 from abele.optim.inplace import InPlaceUpdate
 from abele.optim.plan import ROUNDING_KEY, widened
@@ -22,6 +22,7 @@ from abele.trace import trace
 #: Parts of the time spent running. Native code that accumulates nothing has no update apart from the rest.
 UPDATES, MESSAGES = "of which updates", "of which messages"
 _FLUSH, _SELDOM = "abele/flush", "it zeroes tiny optimizer state, which is seldom needed"
+_OWN = "there is no rule for this optimizer, so its own step runs"
 
 
 def _gradients(draft: Draft) -> dict[str, Any]:
@@ -109,6 +110,9 @@ def update(draft: Draft) -> None:
         reads = {slot: TensorSpec.of(tensor) for slot, tensor in state.shared.items()}
         return trace(pure, reads | {family + name: spec for name, spec in specs.items()}, "update", draft.device)
 
+    if plan.spec.rule == HOST:
+        draft.closing.append(Timed(UPDATES, [Work("step", run, [ACCUM + n for n in specs], whole=True, reason=_OWN)]))
+        return
     work = Work("update", run, [family + name for name in specs], {}, traced, whole=True)
     flush: list[Statement] = (
         [When(draft.flag(_FLUSH, True), [Work("flush", flusher.flush, reason=_SELDOM)])] if flusher.steps else []

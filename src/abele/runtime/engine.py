@@ -12,14 +12,13 @@ import torch
 from torch import Tensor
 
 from abele import backends
-from abele.backends.interface import Backend, Event, Executable, Options
+from abele.backends.interface import Backend, Event, Options
 from abele.backends.interrupts import InterruptGuard
 from abele.errors import AbeleError
-from abele.ir import Model, StepConfig, Tensors
-from abele.ir.program import Stream
+from abele.ir import Model, StepConfig, Tensors, TensorSpec
 from abele.ir.step import ACCUM, STATE
-from abele.optim import OptimizerSpec
-from abele.optim.inplace import native_saving
+from abele.optim import HOST, OptimizerSpec
+from abele.optim.inplace import check_host_step, native_saving
 from abele.optim.plan import Plan
 from abele.passes import pipeline
 from abele.passes.collectives import check_grouping
@@ -32,19 +31,11 @@ from abele.runtime.call import Call, Deliver, Fetch, moments
 from abele.runtime.report import Report, departures
 from abele.runtime.settings import Settings
 from abele.runtime.state import DeviceState
-
-
-@dataclasses.dataclass
-class _Compiled:
-    backend: Backend
-    executable: Executable
-    streams: Mapping[str, Stream]
-    #: How long it has run.
-    seconds: float = 0.0
+from abele.runtime.variant import Compiled, Variant
 
 
 class Engine:
-    """A model compiled for fixed shapes, with its weights and optimizer state on the device.
+    """A model compiled for one or more sets of fixed shapes, with its weights and optimizer state on the device.
 
     Any thread may call any method; calls take turns. One that fails leaves the weights at a whole update.
     """
@@ -56,24 +47,24 @@ class Engine:
         self.place = distributed.place() if config.distributed else distributed.Place()
         if config.distributed and self.place.size == 1:
             config = dataclasses.replace(config, distributed=False)
-        self.config, self.inputs, self.optimizer = config, dict(model.inputs), optimizer
+        self.config, self.optimizer = config, optimizer
         self.settings = Settings.of(**config.settings)
         #: Rises whenever the state may have changed.
         self.version = 0
-        #: How many micro-batches have been asked for, on all of this process's replicas together.
-        self.micro_batches = 0
-        self._model = dataclasses.replace(model, state={})
+        #: The one that calls run, and all of them.
+        self.variant = Variant(dataclasses.replace(model, state={}))
+        self.variants = [self.variant]
         self.lock = threading.RLock()
         self._calls, self._seconds = 0, defaultdict[str, float](float)
         self._joined = not config.distributed
         #: The optimizer state of weights that are not being trained, kept on the host for when they are again.
         self._resting: dict[str, Tensors] = {}
         self._check(model.state)
-        self._compiled: _Compiled | None = None
         self._events: list[Event] | None = None
         self._times: tuple[Tensor, float, float] | None = None
         with self._own_tensors():
-            self.step, first = (step, model.state) if step else self._trace(model.state, optimizer)
+            step, first = (step, model.state) if step else self._trace(model.state, optimizer)
+            self.variant.take(step, first)
             self._lay_out(first, {})
 
     @property
@@ -119,9 +110,10 @@ class Engine:
             for name, count in Counter(optimizer.weights).items():
                 if name not in state or count > 1:
                     raise AbeleError(f"The optimizer must name each weight once, and only the model's: not {name!r}.")
-        tracer = Tracer(self._model, optimizer, self.config, self.config.replicas * self.place.size, self.device)
+        model = self.variant.model
+        tracer = Tracer(model, optimizer, self.config, self.config.replicas * self.place.size, self.device)
         with self._timed("tracing"):
-            step, state = self._model.settle(tracer, state) if self._model.settle else (tracer(state), state)
+            step, state = model.settle(tracer, state) if model.settle else (tracer(state), state)
         if step.untraceable:
             advice = " Use torch.where or poptorch.cond to keep it compiled." * ("value" in step.untraceable)
             warnings.warn(
@@ -136,6 +128,7 @@ class Engine:
         trained = {*self.step.trained, *(name for block in self.step.blocks for name in block)}
         private = [name for name in self.step.written if name not in trained]
         self.state = DeviceState(first, private, self.config, self.place, self.device)
+        self._provides = self.variant.needs
         self._plan(ages)
 
     def _plan(self, ages: Mapping[str, Hashable]) -> None:
@@ -154,17 +147,68 @@ class Engine:
                 step.blocks,
             )
             apart = any(watch.kind == "accum" for watch in config.watch.values())
-            state.install(plan, step.trained, batches > 1 or apart or bool(config.state_groups), apart)
-        #: What one micro-batch gives. A forward pass that runs as Python has no fixed outputs.
-        self.outputs = step.outputs | (watched(self._draft()) if config.watch else {})
-        self._forget_the_program()
+            if on_host := self.optimizer.rule == HOST:
+                check_host_step(plan, config)
+            state.install(plan, step.trained, batches > 1 or apart or on_host or bool(config.state_groups), apart)
+        self._forget(self.variants)
+        self._find_outputs()
 
-    def _forget_the_program(self) -> None:
-        self._install(None)
-        self._switch_at: float | None = None
-        self._reason = "nothing has run yet"
+    def _find_outputs(self) -> None:
+        #: What one micro-batch gives. A forward pass that runs as Python has no fixed outputs.
+        self.outputs = self.step.outputs | (watched(self._draft()) if self.config.watch else {})
+
+    def _forget(self, variants: Iterable[Variant]) -> None:
+        """Drop their compiled code."""
+        for variant in variants:
+            self._seconds = self._all_seconds([variant])
+            variant.compiled, variant.switch_at, variant.reason = None, None, "nothing has run yet"
+
+    # Other shapes
+
+    def add(self, model: Model) -> "Engine":
+        """Trace the model for other inputs, and run that from now on."""
+        with self.lock:
+            before, self.variant = self.variant, Variant(dataclasses.replace(model, state={}))
+            self.variants.append(self.variant)
+            try:
+                self.trace_again()
+            except BaseException:
+                self.variants.pop()
+                self.variant = before
+                raise
+            return self
+
+    def use(self, variant: Variant) -> None:
+        with self.lock:
+            before, self.variant = self.variant, variant
+            if variant.needs == self._provides:
+                return self._find_outputs()
+            if variant.needs:
+                warnings.warn(
+                    "The model trains or changes other tensors for some shapes of input than for others, so each "
+                    "change between them compiles it again. Sort the batches by shape.",
+                    stacklevel=2,
+                )
+            try:
+                self.trace_again()
+            except BaseException:
+                self.variant = before
+                raise
 
     # What the engine found
+
+    @property
+    def step(self) -> MicroStep:
+        return self.variant.step
+
+    @property
+    def inputs(self) -> Mapping[str, TensorSpec]:
+        return self.variant.model.inputs
+
+    @property
+    def micro_batches(self) -> int:
+        """How many have been asked for, on all of this process's replicas together."""
+        return sum([variant.micro_batches for variant in self.variants])
 
     @property
     def traced(self) -> bool:
@@ -197,7 +241,7 @@ class Engine:
             self._join()
             compiled, config, start = self._choose(), self.config, time.perf_counter()
             self.version, self._calls, self._times = self.version + 1, self._calls + 1, None
-            self.micro_batches += config.iterations * config.accumulation * config.replicas
+            self.variant.micro_batches += config.iterations * config.accumulation * config.replicas
             try:
                 call = Call(config, self.device, compiled.streams, self.outputs, inputs, deliver)
                 if deliver:
@@ -252,53 +296,47 @@ class Engine:
         with self._own_tensors():
             before, self.settings = self.settings, settings
             if settings.device != before.device:
-                self.trace_again()
-            elif settings != before:
-                self._forget_the_program()
+                self._rebuild(self.optimizer, True)
+            elif settings._replace(shapes=before.shapes) != before:
+                self._forget(self.variants)
 
     def _draft(self) -> Draft:
         return Draft(self.step, self.state, self.inputs, distributed)
 
-    def _compile(self, backend: Backend) -> _Compiled:
+    def _compile(self, backend: Backend) -> Compiled:
         settings, config = self.settings, self.config
         program = pipeline.build(self._draft(), {*settings.passes_off, *backend.skips}, settings.check)
         options = Options(self.device, settings.threads, config.cache_dir, config.progress_bar)
-        return _Compiled(backend, backend.compile(program, options), program.streams)
+        return Compiled(backend, backend.compile(program, options), program.streams)
 
-    def _install(self, compiled: _Compiled | None) -> None:
-        self._seconds, self._compiled = self._all_seconds(), compiled
-
-    def _all_seconds(self) -> defaultdict[str, float]:
+    def _all_seconds(self, variants: Iterable[Variant]) -> defaultdict[str, float]:
         seconds = self._seconds.copy()
-        if (compiled := self._compiled) and compiled.seconds:
-            for what, taken in {self._backend_name: compiled.seconds, **compiled.executable.seconds}.items():
-                seconds[what] += taken
+        for variant in variants:
+            if (compiled := variant.compiled) and compiled.seconds:
+                for what, taken in {variant.backend_name: compiled.seconds, **compiled.executable.seconds}.items():
+                    seconds[what] += taken
         return seconds
 
-    @property
-    def _backend_name(self) -> str:
-        return "python" if not self.traced else self._compiled.backend.name if self._compiled else "replay"
-
-    def _choose(self) -> _Compiled:
-        config = self.config
-        if self._switch_at is None:
-            self._switch_at, self._reason = self._when_to_go_native()
-        if self.micro_batches + config.iterations * config.accumulation * config.replicas >= self._switch_at:
+    def _choose(self) -> Compiled:
+        config, variant = self.config, self.variant
+        if variant.switch_at is None:
+            variant.switch_at, variant.reason = self._when_to_go_native()
+        if variant.micro_batches + config.iterations * config.accumulation * config.replicas >= variant.switch_at:
             try:
                 with self._timed("compiling"):
                     compiled = self._compile(backends.compiling(self.device))
-                self._install(compiled)
+                self._seconds, variant.compiled = self._all_seconds([variant]), compiled
                 if self.settings.backend == "auto":
-                    self._reason = "enough steps have been asked for to pay for compiling"
+                    variant.reason = "enough steps have been asked for to pay for compiling"
             except Exception as error:
                 # Whatever went wrong, replay can go on, and a run that is hours old is worth more than its speed.
                 if self.settings.backend == "native":
                     raise
-                self._reason = f"compiling failed: {error}"
+                variant.reason = f"compiling failed: {error}"
                 warnings.warn(f"Abele cannot build native code and goes on with replay: {error}", stacklevel=2)
-            self._switch_at = float("inf")
-        self._compiled = self._compiled or self._compile(backends.replaying())
-        return self._compiled
+            variant.switch_at = float("inf")
+        variant.compiled = variant.compiled or self._compile(backends.replaying())
+        return variant.compiled
 
     def _why_not_native(self) -> str:
         if not self.step.routine:
@@ -325,16 +363,16 @@ class Engine:
             raise AbeleError(f"There is no native code to profile, because {reason}. Use torch.profiler.")
         with self.lock:
             with self._own_tensors():
-                usual, backend = self._choose(), backends.compiling(self.device)
-                switch_at, self._switch_at = self._switch_at, float("inf")
-                self._compiled = compiled = usual if usual.backend is backend else self._compile(backend)
+                variant, usual, backend = self.variant, self._choose(), backends.compiling(self.device)
+                switch_at, variant.switch_at = variant.switch_at, float("inf")
+                variant.compiled = compiled = usual if usual.backend is backend else self._compile(backend)
             self._events = events = list[Event]()
             try:
                 yield events
             finally:
                 self._events = None
-                if self._compiled is compiled:
-                    self._compiled, self._switch_at = usual, switch_at
+                if variant.compiled is compiled:
+                    variant.compiled, variant.switch_at = usual, switch_at
 
     @property
     def stages(self) -> dict[str, str]:
@@ -342,14 +380,14 @@ class Engine:
         with self._own_tensors():
             if not self.step.routine:
                 return {}
-            stages, compiled = {"differentiate": str(self.step.routine)}, self._compiled
+            stages, compiled = {"differentiate": str(self.step.routine)}, self.variant.compiled
             skips = (compiled.backend if compiled else backends.replaying()).skips
             pipeline.build(self._draft(), {*self.settings.passes_off, *skips}, False, stages)
             return stages | dict(compiled.executable.stages if compiled else {})
 
     def report(self) -> Report:
         with self.lock:
-            state, compiled = self.state, self._compiled
+            state, variant, compiled = self.state, self.variant, self.variant.compiled
             held = {id(t): (slot, t) for slots in (*state.replicas, state.shared) for slot, t in slots.items()}
             families = {"weights and buffers": STATE, "optimizer state": "optimizer/", "accumulators": ACCUM}
             memory = {
@@ -358,8 +396,9 @@ class Engine:
             }
             memory |= compiled.executable.memory if compiled else {}
             outside = departures(compiled.executable.departures, compiled.seconds) if compiled else []
-            seconds = dict(sorted(self._all_seconds().items(), key=lambda entry: entry[0].startswith("of which")))
-            return Report(self._backend_name, self._reason, str(self.device), self._calls, seconds, memory, outside)
+            times = self._all_seconds(self.variants)
+            seconds = dict(sorted(times.items(), key=lambda entry: entry[0].startswith("of which")))
+            return Report(variant.backend_name, variant.reason, str(self.device), self._calls, seconds, memory, outside)
 
     # State
 
@@ -371,8 +410,9 @@ class Engine:
         def write() -> None:
             self.version += 1
             self.state.write(values)
-            if self._compiled and not values.keys() <= set(self.written):
-                self._compiled.executable.refresh()
+            for variant in self.variants:
+                if variant.compiled and not values.keys() <= set(self.written):
+                    variant.compiled.executable.refresh()
 
         with self._own_tensors(), InterruptGuard() as guard:
             guard.whole(write)
@@ -439,27 +479,42 @@ class Engine:
 
     def trace_again(self) -> None:
         """Follow a change in what the forward pass does, and keep the state that it still has."""
-        self._rebuild(self.optimizer, True)
+        with self._own_tensors():
+            step, first = self._trace(self.read_state(), self.optimizer)
+            self.variant.take(step, first)
+            if self.variant.needs == self._provides:
+                self._forget([self.variant])
+                self._find_outputs()
+            else:
+                self._move_state(self.optimizer, first)
 
     def _rebuild(self, new: OptimizerSpec | None, trace: bool) -> None:
         with self._own_tensors():
-            old = self.optimizer
-            same_formula = old and new and (old.rule, old.scaled_state) == (new.rule, new.scaled_state)
-            kept = self.read_optimizer_state(whole=True) if same_formula else {}
+            first = None
             if trace:
-                self.step, first = self._trace(self.read_state(), new)
-                before, self.optimizer = self.state, new
-                self._lay_out(first, _steps(kept))
-                self.state.take_replicas(before)
-            else:
-                self.optimizer = new
-                self._plan(_steps(kept))
-            slots = self.state.optimizer_slots(all_steps=True)
-            self._put_optimizer_state(
-                {name: {k: v for k, v in kinds.items() if k in slots.get(name, {})} for name, kinds in kept.items()}
-            )
-            self._resting = {name: kinds for name, kinds in kept.items() if name and name not in slots}
-            self.version += 1
+                step, first = self._trace(self.read_state(), new)
+                for variant in self.variants:
+                    variant.needs = None
+                self.variant.take(step, first)
+            self._move_state(new, first)
+
+    def _move_state(self, new: OptimizerSpec | None, first: Tensors | None) -> None:
+        """Take another optimizer or another layout, with the optimizer's state that fits it."""
+        old = self.optimizer
+        same_formula = old and new and (old.rule, old.scaled_state) == (new.rule, new.scaled_state)
+        kept = self.read_optimizer_state(whole=True) if same_formula else {}
+        before, self.optimizer = self.state, new
+        if first is None:
+            self._plan(_steps(kept))
+        else:
+            self._lay_out(first, _steps(kept))
+            self.state.take_replicas(before)
+        slots = self.state.optimizer_slots(all_steps=True)
+        self._put_optimizer_state(
+            {name: {k: v for k, v in kinds.items() if k in slots.get(name, {})} for name, kinds in kept.items()}
+        )
+        self._resting = {name: kinds for name, kinds in kept.items() if name and name not in slots}
+        self.version += 1
 
     def seed(self, seed: int) -> None:
         with self._own_tensors():

@@ -67,7 +67,7 @@ def save(
             "replica_state": [store_all(own) for own in engine.state.read_private()],
             "optimizer_state": {name: store_all(kinds) for name, kinds in engine.read_optimizer_state().items()},
             "random_state": store(engine.read_random_state()),
-            "micro_batches": engine.micro_batches,
+            "micro_batches": engine.variant.micro_batches,
             "metadata": metadata,
             "blobs": {name: store(_as_tensor(blob)) for name, blob in (blobs or {}).items()},
         }
@@ -148,7 +148,7 @@ class Saved:
             if config.replicas == self.config.replicas:
                 engine.state.write_private([self._fetch(own) for own in manifest["replica_state"]])
                 engine.write_random_state(self._tensors[manifest["random_state"]])
-            engine.micro_batches = int(manifest["micro_batches"])
+            engine.variant.micro_batches = int(manifest["micro_batches"])
         return engine
 
     def _step(self, config: StepConfig) -> MicroStep:

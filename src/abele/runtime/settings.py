@@ -16,6 +16,8 @@ class Settings(NamedTuple):
     device: torch.device
     threads: int | None
     passes_off: frozenset[str]
+    #: For how many sets of arguments a PopTorch model may be compiled.
+    shapes: int
     check: bool
     #: How the backend was chosen, for messages.
     source: str
@@ -27,6 +29,7 @@ class Settings(NamedTuple):
         device: Any = None,
         threads: int | None = None,
         passes_off: Iterable[str] | None = None,
+        shapes: int | None = None,
     ) -> "Settings":
         source = "the backend that was set for it" if backend else "ABELE_BACKEND"
         backend = backend or os.environ.get("ABELE_BACKEND") or "auto"
@@ -38,4 +41,9 @@ class Settings(NamedTuple):
         off = frozenset(names.replace(",", " ").split() if isinstance(names, str) else names)
         for name in sorted(off.difference(OPTIONAL)):
             raise AbeleError(f"There is no pass {name!r} to switch off. These can be: {', '.join(OPTIONAL)}.")
-        return cls(backend, distributed.device(device), threads, off, os.environ.get("ABELE_CHECK") == "1", source)
+        count = (os.environ.get("ABELE_SHAPES", "").strip() or "1") if shapes is None else str(shapes)
+        if not count.isdecimal() or int(count) < 1:
+            what = "ABELE_SHAPES" if shapes is None else "The number of shapes"
+            raise AbeleError(f"{what} must be a whole number of at least 1, and is {count!r}.")
+        check = os.environ.get("ABELE_CHECK") == "1"
+        return cls(backend, distributed.device(device), threads, off, int(count), check, source)

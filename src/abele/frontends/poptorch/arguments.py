@@ -12,12 +12,10 @@ import torch
 from abele.frontends.poptorch.errors import Error
 from abele.frontends.poptorch.settings import require
 from abele.frontends.poptorch.structure import Mismatch, leaves_of, match, match_keys, tensors_in, with_tensors
+from abele.ir import TensorSpec
 
 _REQUIRED = inspect.Parameter.empty
-_REMEDY = (
-    "The first call fixes the shapes, dtypes and non-tensor values of a model's arguments. To compile it for "
-    "others, call destroy() on it, or wrap the module again."
-)
+_MORE = "set ABELE_SHAPES, or call abele.configure(model, shapes=N), to allow that many programs on the same weights"
 
 
 @dataclass
@@ -61,21 +59,39 @@ class Arguments:
         return function(*self.args[: self.positional], **passed)
 
     def match(self, given: "Arguments") -> list[torch.Tensor]:
-        """The tensors of a later call, in the order of this one's. Any difference but their values is an error."""
+        """The tensors of a later call, in the order of this one's. Raises `Mismatch` if more than values differ."""
         if len(given.args) != len(self.args):
             expected = f"expected {len(self.args)} arguments but got {len(given.args)}"
-            raise Error(f"Number of positional arguments mismatch: {expected}.\n{_REMEDY}")
+            raise Mismatch(f"Number of positional arguments mismatch: {expected}.")
         found: list[torch.Tensor] = []
-        try:
-            for name, first, now in zip(self.arg_names, self.args, given.args, strict=True):
-                match(name, first, now, found)
-            if self.kwargs or given.kwargs:
-                match_keys("named arguments", self.kwargs, given.kwargs)
-                for name, first in self.kwargs.items():
-                    match(name, first, given.kwargs[name], found)
-        except Mismatch as mismatch:
-            raise Error(f"{mismatch}\n{_REMEDY}") from None
+        for name, first, now in zip(self.arg_names, self.args, given.args, strict=True):
+            match(name, first, now, found)
+        if self.kwargs or given.kwargs:
+            match_keys("named arguments", self.kwargs, given.kwargs)
+            for name, first in self.kwargs.items():
+                match(name, first, given.kwargs[name], found)
         return found
+
+    def takes(self, given: "Arguments") -> bool:
+        try:
+            self.match(given)
+        except Mismatch:
+            return False
+        return True
+
+
+def refusal(mismatch: Mismatch, compiled: list[Arguments]) -> Error:
+    """For arguments that none of a model's programs takes."""
+    if len(compiled) == 1:
+        return Error(
+            f"{mismatch}\nThe first call fixes the shapes, dtypes and non-tensor values of a model's arguments. To "
+            f"compile it for others, call destroy() on it, or {_MORE}."
+        )
+    seen = "".join(f"\n  {', '.join(str(TensorSpec.of(t)) for t in arguments.tensors())}" for arguments in compiled)
+    return Error(
+        f"{mismatch}\nThe model has all the {len(compiled)} programs that it is allowed. Their tensors are:{seen}\n"
+        f"Pad the inputs to one of these, or {_MORE}."
+    )
 
 
 class Signature:

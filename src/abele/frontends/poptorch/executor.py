@@ -13,7 +13,7 @@ import torch
 
 from abele.errors import AbeleError
 from abele.frontends.poptorch import context, enums, ipu_ids, optim, optim_spec, saving
-from abele.frontends.poptorch.arguments import Arguments, Signature
+from abele.frontends.poptorch.arguments import Arguments, Signature, refusal
 from abele.frontends.poptorch.blocks import module_repr
 from abele.frontends.poptorch.errors import Error, from_engine
 from abele.frontends.poptorch.log import logger
@@ -24,11 +24,13 @@ from abele.frontends.poptorch.private import PrivateNames
 from abele.frontends.poptorch.profiling import Channel
 from abele.frontends.poptorch.program import Program
 from abele.frontends.poptorch.settings import require
+from abele.frontends.poptorch.structure import Mismatch
 from abele.frontends.poptorch.timing import Timed
 from abele.frontends.poptorch.weights import Ownership, Transient
 from abele.ir import Model, StepConfig
+from abele.optim import HOST
 from abele.runtime import Engine
-from abele.torch_compat.modules import is_profiling
+from abele.torch_compat.modules import is_profiling, mark_stepped
 
 #: The SDK release whose API this is.
 VERSION = "3.4.0"
@@ -84,7 +86,10 @@ class PoplarExecutor(Timed, PrivateNames):
         self._attribute_watch = optim_spec.AttributeWatch(self._options)
         self._channel = Channel("poptorch.trainingModel" if self._training else "poptorch.inferenceModel")
         self._lock = threading.RLock()
+        #: The program that ran last, and one for each set of arguments. They share an engine.
         self._executable: Program | None = None
+        self._programs: list[Program] = []
+        self._rng_state: list[int] | None = None
         self._link: Link | None = None
         self._is_attached = False
         self._weights_version = 0
@@ -149,8 +154,7 @@ class PoplarExecutor(Timed, PrivateNames):
             if not self._is_attached:
                 self._check_online("run a model on", "Use model.compile(inputs) instead of model(inputs).")
                 self.attachToDevice() if self._executable else self._compile(arguments)
-            program = self._compiled()
-            tensors = program.arguments.match(arguments)
+            program, tensors = self._program_for(arguments)
             if self._weights_version != self._ownership.version:
                 self.copyWeightsToDevice()
             if self._training:
@@ -161,7 +165,7 @@ class PoplarExecutor(Timed, PrivateNames):
             except AbeleError as error:
                 raise from_engine(error) from error
             finally:
-                if self._link:
+                if self._training:
                     self._weights_version = self._ownership.version = self._ownership.version + 1
                     program.hand_back()
 
@@ -169,33 +173,65 @@ class PoplarExecutor(Timed, PrivateNames):
         """Compile for these arguments without running."""
         arguments = self._signature.bind(args, kwargs)
         with self._lock:
-            if self.isCompiled():
-                logger.warning("Call to compile() ignored: the executable is already compiled")
-            else:
+            if not self._executable:
                 self._compile(arguments)
+            elif self._executable.engine.settings.shapes > 1:
+                self._program_for(arguments)
+            else:
+                logger.warning("Call to compile() ignored: the executable is already compiled")
+
+    def _program_for(self, arguments: Arguments) -> tuple[Program, list[torch.Tensor]]:
+        """Switch to the program that takes these arguments, compiling it if one more is allowed."""
+        last = self._compiled()
+        try:
+            return last, last.arguments.match(arguments)
+        except Mismatch as mismatch:
+            program, engine = next((p for p in self._programs if p.arguments.takes(arguments)), None), last.engine
+            if program is None and len(self._programs) >= engine.settings.shapes:
+                raise refusal(mismatch, [program.arguments for program in self._programs]) from None
+        with self._step("modelCompilation"):
+            try:
+                if program is None:
+                    if self._weights_version != self._ownership.version:
+                        self.copyWeightsToDevice()
+                    program = self._program(arguments, lambda model, _: engine.add(model))
+                    self._programs.append(program)
+                last.hand_over(program)
+                engine.use(program.variant)
+                self._executable = program
+            except BaseException:
+                engine.use(last.variant)
+                raise
+        return program, program.arguments.match(arguments)
+
+    def _program(self, arguments: Arguments, make_engine: Callable[[Model, StepConfig], Engine] | None) -> Program:
+        if any(tensor.requires_grad for tensor in arguments.tensors()):
+            logger.warning("Input tensor has requires_grad=True set. It is detached: no gradient reaches an input.")
+        return Program(
+            self._model,
+            self._source,
+            arguments,
+            self._options,
+            self._optimizer,
+            self.per_replica_params,
+            self._abele_settings,
+            make_engine,
+        )
 
     def _compile(self, arguments: Arguments, make_engine: Callable[[Model, StepConfig], Engine] | None = None) -> None:
         is_online = self._options.connection_type != enums.ConnectionType.Never
         if is_online:
             ipu_ids.check_free(self._options)
-        if any(tensor.requires_grad for tensor in arguments.tensors()):
-            logger.warning("Input tensor has requires_grad=True set. It is detached: no gradient reaches an input.")
         with self._step("modelCompilation"):
-            self._executable = Program(
-                self._model,
-                self._source,
-                arguments,
-                self._options,
-                self._optimizer,
-                self.per_replica_params,
-                self._abele_settings,
-                make_engine,
-            )
-            self._weights_version = self._ownership.version
+            self._executable = self._program(arguments, make_engine)
+            self._programs, self._weights_version = [self._executable], self._ownership.version
             if self._training:
                 self._take_module()
+                self._note_rates()
             if is_online:
                 self._attach()
+            if (state := self._rng_state) is not None:
+                self._rng_state, self.rng_state = None, state
 
     @contextlib.contextmanager
     def _step(self, name: str) -> Iterator[None]:
@@ -230,7 +266,7 @@ class PoplarExecutor(Timed, PrivateNames):
         with self._step("destroy"):
             self._release_ipu()
             self._unlink()
-            self._executable = None
+            self._executable, self._programs = None, []
             if self._ownership.trainer() is self:
                 self._ownership.trainer = lambda: None
 
@@ -319,10 +355,12 @@ class PoplarExecutor(Timed, PrivateNames):
         with self._step("setOptimizer"):
             program = self._executable
             spec = program.describe(optimizer) if program else optim_spec.describe(optimizer, None, self._options)
-            self._attribute_watch.check(optimizer)
+            if not spec.step:
+                self._attribute_watch.check(optimizer)
             optim_spec.settle_mean_strategy(spec, self._options, self.isCompiled())
             link = self._link
-            if optimizer is not self._optimizer and link and (link.was_taken or link.serves(self._optimizer)):
+            is_leaving = spec.step or optimizer is not self._optimizer
+            if is_leaving and link and (link.was_taken or link.serves(self._optimizer)):
                 # As in the SDK, a new optimizer that has no state goes on with the old one's.
                 link.bring_level()
                 self._unlink()
@@ -331,25 +369,35 @@ class PoplarExecutor(Timed, PrivateNames):
             if program:
                 program.engine.set_optimizer(spec)
             self._optimizer = optimizer
-            adopt(optimizer)
+            mark_stepped(optimizer) if spec.step else adopt(optimizer)
+            self._note_rates()
             is_linked = self._link and self._link.serves(optimizer)
             if program and not is_linked and self._options.connection_type != enums.ConnectionType.Never:
                 self._link_optimizer()
+
+    def _note_rates(self) -> None:
+        if self._executable and optim_spec.rule_of(self._optimizer) != HOST:
+            self._attribute_watch.note_rates(self._optimizer)
 
     def _catch_up(self) -> None:
         """Before a training call, take what has happened to the optimizer's state since the last."""
         link = self._link
         if link and link.serves(self._optimizer):
             link.send_edits()
+            self._attribute_watch.check_rates(self._optimizer)
         elif link and link.was_taken:
             self._link_optimizer()
-        else:
+        elif link:
             # A loaded state dict brings its hyperparameters with it.
             self.setOptimizer(self._optimizer)
 
     def _link_optimizer(self) -> None:
         program = self._compiled()
-        self._link = Link(self._optimizer, program.engine, program.weights, self._link)
+        if optim_spec.rule_of(self._optimizer) == HOST:
+            self._unlink()
+            program.engine.set_optimizer(program.describe(self._optimizer))
+        else:
+            self._link = Link(self._optimizer, program.engine, program.weights, self._link)
 
     def _unlink(self) -> None:
         if self._link:
@@ -372,13 +420,19 @@ class PoplarExecutor(Timed, PrivateNames):
     @property
     def rng_state(self) -> list[int]:
         """The state of the model's random numbers, to be set again later. A list of one number is a seed."""
+        if self._rng_state is not None:
+            return list(self._rng_state)
         return self._compiled().engine.read_random_state().flatten().tolist()
 
     @rng_state.setter
     def rng_state(self, state: list[int]) -> None:
         with self._step("setRngState"):
-            engine = self._compiled().engine
-            engine.seed(state[0]) if len(state) == 1 else engine.write_random_state(torch.tensor(state))
+            if not (engine := self._abele_engine()):
+                self._rng_state = list(state)
+            elif len(state) == 1:
+                engine.seed(state[0])
+            else:
+                engine.write_random_state(torch.tensor(state))
 
     # Files
 

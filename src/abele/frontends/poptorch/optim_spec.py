@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,10 +11,11 @@ import torch
 from abele.frontends.poptorch import enums, optim
 from abele.frontends.poptorch.errors import Error
 from abele.frontends.poptorch.log import logger
+from abele.frontends.poptorch.optim_step import OwnStep
 from abele.frontends.poptorch.option_fates import SCALING
 from abele.frontends.poptorch.options import Options
 from abele.frontends.poptorch.settings import require
-from abele.optim import AutoScale, Clip, Group, OptimizerSpec
+from abele.optim import HOST, AutoScale, Clip, Group, OptimizerSpec
 
 # AdamW comes under Adam, its base class.
 _RULES = {torch.optim.SGD: "sgd", torch.optim.Adam: "adam", torch.optim.RMSprop: "rmsprop", optim.LAMB: "lamb"}
@@ -40,13 +42,13 @@ _AUTO_SCALE = {"binEdgeLocation": "bin_edge", "thresholdUpperCountProportion": "
 
 
 def rule_of(optimizer: Any) -> str:
-    rules = [rule for kind, rule in _RULES.items() if isinstance(optimizer, kind)]
     require(
-        rules,
-        f"Unsupported optimizer type {type(optimizer).__name__}. The optimizer is compiled with the model, so it must "
-        "be SGD, Adam, AdamW or RMSprop, from torch.optim or poptorch.optim, or poptorch.optim.LAMB.",
+        isinstance(optimizer, torch.optim.Optimizer),
+        f"Unsupported optimizer type {type(optimizer).__name__}. It must be a torch.optim.Optimizer.",
     )
-    return rules[0]
+    rule = next((rule for kind, rule in _RULES.items() if isinstance(optimizer, kind)), HOST)
+    is_variation = any(group.get("amsgrad") or group.get("maximize") for group in optimizer.param_groups)
+    return HOST if is_variation else rule
 
 
 def describe(optimizer: torch.optim.Optimizer, names: Mapping[int, str] | None, options: Options) -> OptimizerSpec:
@@ -58,13 +60,27 @@ def describe(optimizer: torch.optim.Optimizer, names: Mapping[int, str] | None, 
     if max_norm != max_norm:
         raise Error("Maximum norm of gradients cannot be NaN.")
     max_norm = _number(max_norm, "max_grad_norm")
+    clips = () if max_norm == math.inf else (Clip(max_norm),)
+    auto_scale = {name: settings[SCALING + key] for key, name in _AUTO_SCALE.items() if SCALING + key in settings}
+    scales = AutoScale(**auto_scale) if settings.get(SCALING + "enabled") else None
+    rounds = bool(settings.get("enableStochasticRounding"))
+    if rule == HOST:
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        return OptimizerSpec(
+            rule,
+            (Group(() if names is None else _weights(parameters, names)),),
+            loss_scaling,
+            clips=clips,
+            auto_scale=scales,
+            stochastic_rounding=rounds and any(parameter.dtype == torch.float16 for parameter in parameters),
+            step=OwnStep(optimizer, names or {}),
+        )
+
     types = {"accum": "accum_type", "accl1": "velocity_accum_type"} if rule == "sgd" else _STATE_TYPES
     dtypes = {} if combined else {kind: _dtype_name(optimizer, name) for kind, name in types.items()}
     if rule == "rmsprop":
         dtypes["accl3"] = "float32"
     decoupled = rule == "lamb" or isinstance(optimizer, torch.optim.AdamW)
-    auto_scale = {name: settings[SCALING + key] for key, name in _AUTO_SCALE.items() if SCALING + key in settings}
-
     groups = []
     for group in optimizer.param_groups:
         values = _values(rule, group)
@@ -85,10 +101,10 @@ def describe(optimizer: torch.optim.Optimizer, names: Mapping[int, str] | None, 
         combined=combined,
         centered=_shared(optimizer, "centered"),
         tf_variant=bool(getattr(optimizer, "use_tf_variant", False)),
-        clips=() if max_norm == math.inf else (Clip(max_norm),),
+        clips=clips,
         dtypes=dtypes,
-        auto_scale=AutoScale(**auto_scale) if settings.get(SCALING + "enabled") else None,
-        stochastic_rounding=bool(settings.get("enableStochasticRounding")),
+        auto_scale=scales,
+        stochastic_rounding=rounds,
     )
 
 
@@ -115,10 +131,6 @@ def added_settings(optimizer: torch.optim.Optimizer | None) -> dict[str, Any]:
 
 
 def _values(rule: str, group: dict[str, Any]) -> dict[str, float]:
-    if group.get("amsgrad"):
-        raise ValueError("Only non-amsgrad Adam/AdamW optimizers are supported. Leave amsgrad out.")
-    if group.get("maximize"):
-        raise ValueError("maximize=True is not supported. Negate the loss instead.")
     values = {name: _number(group.get(name), name) for name in _VALUES[rule]}
     if rule in ("adam", "lamb"):
         require(len(group["betas"]) == 2, f"Expected a pair for betas but got {group['betas']}.")
@@ -157,8 +169,12 @@ def _shared(optimizer: torch.optim.Optimizer, flag: str) -> bool:
     return values.pop()
 
 
+def _rates(optimizer: torch.optim.Optimizer) -> list[float]:
+    return [float(group["lr"]) for group in optimizer.param_groups]
+
+
 class AttributeWatch:
-    """Warns, once each, of attributes that appear on an optimizer during training and that nothing reads."""
+    """Warns, once each, of changes to an optimizer that do not reach the training."""
 
     #: What schedulers add, and what is read although torch's optimizers lack it.
     _EXPECTED = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "step"}
@@ -167,6 +183,21 @@ class AttributeWatch:
     def __init__(self, options: Options) -> None:
         self._log = logger.debug if options._relax_optimizer_checks else logger.warning
         self._known: dict[type, tuple[set[str], set[str]]] = {}
+        self._rates: list[float] | None = None
+        self._has_warned = False
+
+    def check_rates(self, optimizer: torch.optim.Optimizer) -> None:
+        """Before a call, warn if the learning rates are not those that were last given to the device."""
+        if self._rates and not self._has_warned and (now := _rates(optimizer)) != self._rates:
+            self._has_warned = True
+            warnings.warn(
+                f"The optimizer's learning rates are now {now}, but the model still trains with {self._rates}. As on "
+                "an IPU, call setOptimizer(optimizer) on the training model after each scheduler.step().",
+                stacklevel=4,
+            )
+
+    def note_rates(self, optimizer: torch.optim.Optimizer) -> None:
+        self._rates = _rates(optimizer)
 
     def check(self, optimizer: torch.optim.Optimizer) -> None:
         kind = type(optimizer)

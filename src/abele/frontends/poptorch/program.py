@@ -55,7 +55,7 @@ class Program:
         settings: Mapping[str, Any],
         make_engine: Callable[[Model, StepConfig], Engine] | None,
     ) -> None:
-        """`module` may be a shallow copy of `users_module`. `make_engine` restores a saved engine."""
+        """`module` may be a shallow copy of `users_module`. `make_engine` restores an engine, or shares one."""
         start = time.perf_counter()
         self.module, self.options = module, options
         self.weights = weights_of(module)
@@ -89,6 +89,7 @@ class Program:
                 "were started together. Launch with poprun or torchrun, or call options.Distributed.disable()."
             )
         self.engine = make_engine(model, config) if make_engine else Engine(model, config, spec)
+        self.variant = self.engine.variant
         if options.connection_type != enums.ConnectionType.Never:
             self.engine.compile()
         self.anchored: Tensors = {}
@@ -249,6 +250,11 @@ class Program:
     def _engines(self, names: Iterable[str]) -> list[str]:
         """Those that the engine owns between calls."""
         return [name for name in names if name in self.weights and name not in self.capture.synced]
+
+    def hand_over(self, other: "Program") -> None:
+        """Before another program runs on this engine, copy to the host what only that one takes from there."""
+        names = self._engines(other.capture.synced.intersection(self.engine.written))
+        self._copy_back(names, self._on_device(names)) if names else None
 
     def hand_back(self) -> None:
         """Copy to the host what a call can have changed. This runs after every training call."""
