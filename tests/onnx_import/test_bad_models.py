@@ -25,6 +25,12 @@ def refused(model, match):
         session_of(model, ["y"])
 
 
+def test_an_op_for_classical_machine_learning_is_called_that():
+    model = model_of([node("Binarizer", ["x"], ["y"], domain="ai.onnx.ml")], X)
+    model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 1))
+    refused(model, "ONNX's ops for classical machine learning")
+
+
 def layer():
     nodes = [node("MatMul", ["x", "w"], ["h"], "product"), node("Softmax", ["h"], ["y"], axis=1)]
     return model_of(nodes, X, initializers={"w": W})

@@ -25,8 +25,4 @@ GAPS = {
         r"int64 value on replay, .*num_classes: -1.*: raises Error\('OneHot num classes must be specified",
         "As on an IPU, the number of classes must be given.",
     ),
-    "var_mean": Gap(
-        r"b?float(32|16) \w+ on native, sample \d+, extreme .*: inf, not \d",
-        "The norm layers are built on it, so it sums in float32, where the squares of numbers above 1e19 overflow.",
-    ),
 }

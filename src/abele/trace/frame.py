@@ -9,14 +9,15 @@ from torch import fx
 
 from abele.errors import Untraceable
 from abele.ir import Routine, TensorSpec, has_effect
-from abele.ir.trees import map_leaves
 from abele.torch_compat.fake import storage_id
 from abele.trace.memory import Layout, Storage
 
 
 def spec_tree(value: Any) -> Any:
-    specs = map_leaves(lambda leaf: TensorSpec.of(leaf) if isinstance(leaf, torch.Tensor) else None, value)
-    return list(specs) if type(specs) is tuple else specs
+    """Results that `getitem` nodes pick apart are lists at every depth, since a `TensorSpec` is itself a tuple."""
+    if isinstance(value, list | tuple):
+        return [spec_tree(item) for item in value]
+    return TensorSpec.of(value) if isinstance(value, torch.Tensor) else None
 
 
 class Frame:

@@ -21,6 +21,7 @@ from abele.torch_compat.schemas import (
     pure_form,
     written_arguments,
 )
+from abele.trace import grouped  # noqa: F401
 from abele.trace.escapes import Contact
 from abele.trace.expected import expected_answer
 from abele.trace.frame import Frame, spec_tree

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import datetime
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -29,7 +30,7 @@ from abele.frontends.poptorch.timing import Timed
 from abele.frontends.poptorch.weights import Ownership, Transient
 from abele.ir import Model, StepConfig
 from abele.optim import HOST
-from abele.runtime import Engine
+from abele.runtime import Engine, configure
 from abele.torch_compat.modules import is_profiling, mark_stepped
 
 #: The SDK release whose API this is.
@@ -90,6 +91,7 @@ class PoplarExecutor(Timed, PrivateNames):
         self._executable: Program | None = None
         self._programs: list[Program] = []
         self._rng_state: list[int] | None = None
+        self._generation: Any = None
         self._link: Link | None = None
         self._is_attached = False
         self._weights_version = 0
@@ -126,11 +128,24 @@ class PoplarExecutor(Timed, PrivateNames):
         if name.startswith("__") or "_user_model" not in vars(self):
             raise AttributeError(name)
         value = getattr(self._user_model, name)
+        if name == "generate" and not self._training and _is_transformers_own(value):
+            return self._generate
         if not isinstance(value, torch.nn.Parameter):
             return value
         groupable = _GroupableParameter(value.detach(), value.requires_grad)
         groupable.replicaGrouping = Transient(self._grouping_setter(name))
         return groupable
+
+    def _generate(self, *args: Any, **kwargs: Any) -> Any:
+        """The module's `generate`, with a compiled step for each token after the first."""
+        from abele.frontends.poptorch.generation import Generation
+
+        with self._lock:
+            self._generation = self._generation or Generation(
+                self._user_model,
+                lambda step: configure(inferenceModel(step), **{**self._abele_settings, "shapes": 2}),
+            )
+            return self._generation(*args, **kwargs)
 
     def _grouping_setter(self, name: str) -> Callable[..., None]:
         def replicaGrouping(
@@ -251,6 +266,8 @@ class PoplarExecutor(Timed, PrivateNames):
         return self._executable is not None
 
     def _abele_engine(self) -> Engine | None:
+        if not self._executable and self._generation and self._generation.runner:
+            return self._generation.runner._abele_engine()
         return self._executable.engine if self._executable else None
 
     def compilationTime(self) -> datetime.timedelta:
@@ -266,7 +283,7 @@ class PoplarExecutor(Timed, PrivateNames):
         with self._step("destroy"):
             self._release_ipu()
             self._unlink()
-            self._executable, self._programs = None, []
+            self._executable, self._programs, self._generation = None, [], None
             if self._ownership.trainer() is self:
                 self._ownership.trainer = lambda: None
 
@@ -427,7 +444,7 @@ class PoplarExecutor(Timed, PrivateNames):
     @rng_state.setter
     def rng_state(self, state: list[int]) -> None:
         with self._step("setRngState"):
-            if not (engine := self._abele_engine()):
+            if not (engine := self._executable and self._executable.engine):
                 self._rng_state = list(state)
             elif len(state) == 1:
                 engine.seed(state[0])
@@ -466,6 +483,12 @@ class _Function(torch.nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.forward = function
+
+
+def _is_transformers_own(method: Any) -> bool:
+    """optimum-graphcore's `generate` makes its own inference models, and transformers 4 has other caches."""
+    is_own = getattr(method, "__module__", "").startswith("transformers.")
+    return is_own and int(sys.modules["transformers"].__version__.partition(".")[0]) >= 5
 
 
 def _module_of(model: Any) -> torch.nn.Module:

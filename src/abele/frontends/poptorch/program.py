@@ -242,6 +242,12 @@ class Program:
         self._find_weights_again()
         self.engine.write_state(self._host_state(self._engines(self.weights if names is None else names)))
 
+    def follow_the_host(self) -> None:
+        """As `to_device`, but with no work for the weights that have not changed."""
+        self._find_weights_again()
+        on_host, own = self._host_state(self._engines(self.weights)), self.engine.state.replicas[0]
+        self.engine.write_state({name: t for name, t in on_host.items() if not torch.equal(t, own[STATE + name].cpu())})
+
     def to_host(self) -> None:
         self._find_weights_again()
         names = self._engines(self.weights)

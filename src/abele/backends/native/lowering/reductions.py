@@ -113,14 +113,14 @@ _extreme("min", [aten.amin.default, aten.min.default], aten.min.dim, aten.argmin
 
 @lowers(aten.var_mean.correction)
 def _var_mean(outs: list[TensorSpec], x: Tensor, axes: Any = None, correction: Any = None, **_: Any) -> list[Tensor]:
-    results = moments(x, _axes(x, axes), 1 if correction is None else correction)
+    """In float64, as in torch: the squares, or their sum, may lie outside the range that the result lies in."""
+    results = moments(cast(x, torch.float64), _axes(x, axes), 1 if correction is None else correction)
     return [reshape(result, outs[0].shape) for result in reversed(results)]
 
 
 @lowers(aten.var.correction)
 def _var(out: TensorSpec, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """In float64, as in torch: the squares, or their sum, may lie outside the range that the result lies in."""
-    return _var_mean([out], cast(x, torch.float64), *args, **kwargs)[0]
+    return _var_mean([out], x, *args, **kwargs)[0]
 
 
 @lowers(aten.std.correction)
