@@ -165,20 +165,3 @@ def test_one_hot_and_bincount_out_of_range(as_python):
     for value in (3, -1):
         with pytest.raises((IndexError, RuntimeError), match="out of"):
             poptorch.inferenceModel(lambda n: n.bincount(minlength=3))(torch.tensor([value]))
-
-
-def test_an_empty_tensor_of_a_subclass_can_mark_a_first_step():
-    class Unset(torch.Tensor):
-        def __new__(cls, *args):
-            return super().__new__(cls, *args)
-
-    def integrate(x):
-        level = Unset()
-        for _ in range(3):
-            level = torch.zeros_like(x) + torch.Tensor(level).sum() if isinstance(level, Unset) else level
-            level = level / 2 + x
-        return level
-
-    model, x = poptorch.inferenceModel(integrate), torch.randn(3)
-    assert_close(model(x), 1.75 * x)
-    assert is_compiled(model)

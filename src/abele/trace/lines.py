@@ -32,12 +32,3 @@ def user_line(error: BaseException | None = None) -> str:
         if is_users(frame.f_code.co_filename):
             return f"{frame.f_code.co_filename}:{line}"
     return ""
-
-
-def subclass_being_made() -> type[torch.Tensor] | None:
-    """The subclass of Tensor whose `__new__` is the user's innermost frame, if it is one."""
-    frame = next((f for f, _ in traceback.walk_stack(sys._getframe()) if is_users(f.f_code.co_filename)), None)
-    if frame is None or frame.f_code.co_name != "__new__" or not frame.f_code.co_argcount:
-        return None
-    kind = frame.f_locals.get(frame.f_code.co_varnames[0])
-    return kind if isinstance(kind, type) and issubclass(kind, torch.Tensor) else None

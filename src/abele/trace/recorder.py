@@ -26,7 +26,7 @@ from abele.trace.escapes import Contact
 from abele.trace.expected import expected_answer
 from abele.trace.frame import Frame, spec_tree
 from abele.trace.interrupts import allow_interrupt
-from abele.trace.lines import subclass_being_made, user_line
+from abele.trace.lines import user_line
 from abele.trace.memory import Layout, Storage
 from abele.trace.random import seeded
 from abele.trace.rewrites import FILLS, REWRITES
@@ -116,10 +116,6 @@ class Recorder(DispatchMode):
         allow_interrupt()
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default) and not is_fake(given[0]):
             return self.as_constant(given[0])
-        if op is aten.empty.memory_format and 0 in given[0] and (kind := subclass_being_made()):
-            # Such a tensor is only a marker, as snntorch's are. torch cannot give a stand-in another class.
-            with no_modes():
-                return op(*given, **kwargs).as_subclass(kind)
         args, kwargs = _map_tensors(self.fake, (given, kwargs))
         if op in REWRITES:
             with self:
