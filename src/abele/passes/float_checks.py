@@ -16,6 +16,7 @@ from abele.ir.program import Run, Work
 from abele.ir.trees import leaves
 from abele.passes.draft import Draft
 from abele.torch_compat.modes import DispatchMode
+from abele.torch_compat.schemas import written_arguments
 
 _COMPARISONS = {"gt", "ge", "lt", "le", "eq", "ne"}
 
@@ -49,19 +50,30 @@ class FloatChecks(DispatchMode):
     except that a comparison, which would hide a NaN, refuses one."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = _floats((args, kwargs))
-        had_nan, had_infinity = _any(given, torch.isnan, math.isnan), _any(given, torch.isinf, math.isinf)
-        if had_nan and func.overloadpacket.__name__ in _COMPARISONS:
+        given, name = _floats((args, kwargs)), func.overloadpacket.__name__
+        # The operands of an op that leaves them alone need a look only if its results are not all finite.
+        before = _unusual(given) if name in _COMPARISONS or written_arguments(func) else None
+        if name in _COMPARISONS and before and before[0]:
             raise _exception(func, "a NaN was compared")
         result = func(*args, **(kwargs or {}))
-        if had_nan or "empty" in func.__name__:
+        if func.is_view or "empty" in name:
             return result
-        made = _floats(result)
-        if _any(made, torch.isnan, math.isnan):
-            raise _exception(func, "an invalid operation gave NaN")
-        if not had_infinity and _any(made, torch.isinf, math.isinf):
-            raise _exception(func, "an overflow or a division by zero gave infinity")
+        has_nan, has_infinity = _unusual(_floats(result))
+        if has_nan or has_infinity:
+            had_nan, had_infinity = before or _unusual(given)
+            if has_nan and not had_nan:
+                raise _exception(func, "an invalid operation gave NaN")
+            if not had_nan and not had_infinity:
+                raise _exception(func, "an overflow or a division by zero gave infinity")
         return result
+
+
+def _unusual(values: list[Any]) -> tuple[bool, bool]:
+    """Whether there is a NaN, and an infinity. A finite sum rules both out in one pass."""
+    suspects = [
+        x for x in values if not math.isfinite(x if isinstance(x, float) else x.detach().sum(dtype=torch.float32))
+    ]
+    return _any(suspects, torch.isnan, math.isnan), _any(suspects, torch.isinf, math.isinf)
 
 
 def _floats(tree: Any) -> list[Any]:
