@@ -30,7 +30,7 @@ from abele.frontends.poptorch.timing import Timed
 from abele.frontends.poptorch.weights import Ownership, Transient
 from abele.ir import Model, StepConfig
 from abele.optim import HOST
-from abele.runtime import Engine, configure
+from abele.runtime import Engine
 from abele.torch_compat.modules import is_profiling, mark_stepped
 
 #: The SDK release whose API this is.
@@ -141,11 +141,8 @@ class PoplarExecutor(Timed, PrivateNames):
         from abele.frontends.poptorch.generation import Generation
 
         with self._lock:
-            self._generation = self._generation or Generation(
-                self._user_model,
-                lambda step: configure(inferenceModel(step), **{**self._abele_settings, "shapes": 2}),
-            )
-            return self._generation(*args, **kwargs)
+            self._generation = self._generation or Generation(self._user_model, inferenceModel)
+            return self._generation(self._abele_settings, args, kwargs)
 
     def _grouping_setter(self, name: str) -> Callable[..., None]:
         def replicaGrouping(

@@ -6,7 +6,7 @@ The prompt goes through the module itself, so prompts of any length and kind sha
 import copy
 import functools
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from transformers import cache_utils as caches
 from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPast
 
 from abele.frontends.poptorch.structure import tensors_in
+from abele.runtime import configure
 
 #: A cache has room for this many positions times a power of two, and a masked source for a multiple of the second.
 _LEAST_POSITIONS, _SOURCE_STEP = 256, 64
@@ -61,7 +62,7 @@ class _Away(caches.DynamicLayer):
     """Takes a layer's place in the caller's cache while the step has its contents. Any other use brings them back."""
 
     def __init__(self, loan: "_Loan", index: int) -> None:
-        self._loan, self._index = loan, index
+        self.__dict__.update(_loan=loan, _index=index)
 
     def get_seq_length(self) -> int:
         return self._loan.length
@@ -75,6 +76,10 @@ class _Away(caches.DynamicLayer):
             return object.__getattribute__(self, name)
         self._loan.give_back()
         return getattr(self._loan.layers[self._index], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._loan.give_back()
+        setattr(self._loan.layers[self._index], name, value)
 
 
 class _Loan:
@@ -157,7 +162,9 @@ class Generation:
         self._loan: _Loan | None = None
         self._wanted = 0
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, settings: Mapping[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # A step that first rearranges the beams is a second program.
+        self._settings = {**settings, "shapes": 2}
         stand_in = copy.copy(self._model)
         stand_in.forward = functools.wraps(self._model.forward)(lambda *a, **k: self._forward(a, k))
         self._wanted = min(kwargs.get("max_new_tokens") or 0, _MOST_IN_ADVANCE)
@@ -194,6 +201,7 @@ class Generation:
         self._prepare(cache, given, signature)
         if self._agrees is False:
             return self._eagerly(args, kwargs, "")
+        configure(self.runner, **self._settings)
         expected = None if self._agrees else self._model(**kwargs | {_CACHE: copy.deepcopy(cache)}).logits
         self._loan = loan = _Loan(cache, self.runner, signature)
         try:
