@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from abele.frontends.poptorch.arguments import Arguments, Signature
-from abele.frontends.poptorch.structure import tensors_in, with_tensors
+from abele.frontends.poptorch.arguments import Arguments, Signature, refusal
+from abele.frontends.poptorch.structure import Mismatch, tensors_in, with_tensors
 
 if TYPE_CHECKING:
     from abele.frontends.poptorch.program import Program
@@ -44,7 +44,11 @@ class ArgsParser:
             """The tensors, in the order that `canonical_args` has them in."""
             if canonical_args is None:
                 return tuple(tensors_in((self.args, self.kwargs)))
-            return tuple(canonical_args._arguments().match(self._arguments()))
+            expected = canonical_args._arguments()
+            try:
+                return tuple(expected.match(self._arguments()))
+            except Mismatch as mismatch:
+                raise refusal(mismatch, [expected]) from None
 
         def validateInputs(self, inputs: "ArgsParser.Args") -> None:
             inputs.asPackedFlatTuple(self)
