@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from abele.backends.native.index import Index, Var
-from abele.backends.native.kernel import Contraction, Kernel, volume
+from abele.backends.native.kernel import Contraction, Kernel, Template, volume
 from abele.backends.native.scalar import Rewriter, Scalar, loads, walk
 from abele.backends.native.target import Target
 
@@ -87,6 +87,8 @@ def best_lane(kernel: Kernel, width: int) -> Var | None:
 
 
 def cycles(kernel: Kernel, target: Target) -> float:
+    if isinstance(kernel.core, Template):
+        return kernel.core.cycles * 8 / target.width
     if isinstance(kernel.core, Contraction):
         products = vectors(kernel.vars, kernel.core.lane, target.width) * volume(kernel.depth)
         return products / 2 + store_cycles(kernel, kernel.core.lane, target.width)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from abele.backends.native import costs
 from abele.backends.native.index import Index, Var
-from abele.backends.native.kernel import Contraction, Kernel, Step, rewritten, split_loops
+from abele.backends.native.kernel import Contraction, Kernel, Step, Template, rewritten, split_loops
 from abele.backends.native.scalar import Buffer, Rewriter, load, loads
 from abele.backends.native.target import Target
 from abele.backends.native.tiling import possible_lanes
@@ -192,9 +192,10 @@ def _without_dead_stores(steps: Sequence[Step]) -> list[Step]:
     kept = []
     for step in reversed(steps):
         if isinstance(step, Kernel):
-            step = replace(step, stores=[s for s in step.stores if s.buffer.kind != "scratch" or s.buffer in needed])
-            if not step.stores:
+            stores = [s for s in step.stores if s.buffer.kind != "scratch" or s.buffer in needed]
+            if not stores:
                 continue
+            step = step if isinstance(step.core, Template) else replace(step, stores=stores)
         needed.update(step.reads)
         kept.append(step)
     return kept[::-1]

@@ -39,13 +39,28 @@ class Contraction:
     tile: tuple[int, int] | None = None
 
 
+@dataclass(frozen=True)
+class Template:
+    """A call of a handwritten function, which does all of its kernel's work. The stores only name its results."""
+
+    header: str
+    function: str
+    operands: tuple[Scalar, ...]
+    #: The variables that each operand's reader takes. The first `vectors` readers give vectors along their last.
+    parameters: list[list[Var]]
+    vectors: int
+    cycles: float
+    flops: int
+    vars: list[Var] = field(default_factory=list)
+
+
 @dataclass(eq=False, frozen=True)
 class Kernel:
     """For each point of `vars`: compute `core`, if there is one, then every store's value, then store them all."""
 
     vars: list[Var]
     stores: list[Store]
-    core: Reduction | Contraction | None = None
+    core: Reduction | Contraction | Template | None = None
     #: Whether stores may coincide, so that the points must be visited in order.
     ordered: bool = False
     #: Whether it computes again what the forward pass chose not to keep.

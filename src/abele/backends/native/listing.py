@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from abele.backends.interface import Part
-from abele.backends.native.kernel import Contraction, Guard, HostCall, Journal, Kernel, Reduction, volume
+from abele.backends.native.kernel import Contraction, Guard, HostCall, Journal, Kernel, Reduction, Template, volume
 from abele.backends.native.scalar import Buffer, Scalar, loads, walk
 from abele.backends.native.units import Choice, Loop, Region
 
@@ -16,6 +16,8 @@ def summary(step: Any) -> str:
         return f"call {step.node.target if step.node else 'copy'}"
     if isinstance(step, Region | Journal):
         return {Loop: "repeat", Choice: "either", Region: "set up", Journal: "end of journal"}[type(step)]
+    if isinstance(step.core, Template):
+        return step.core.function
     text = f"loops {[var.size for var in step.vars]}"
     if step.core:
         kind = f"{step.core.op} over" if isinstance(step.core, Reduction) else f"tiles {step.core.tile}, product over"
@@ -56,4 +58,5 @@ def part_of(step: Kernel | HostCall) -> Part:
         for buffer, size in sizes.items()
     )
     flops = 2 * step.points * volume(step.depth) if isinstance(step.core, Contraction) else 0
+    flops = step.core.flops if isinstance(step.core, Template) else flops
     return Part(f"{name.removeprefix('aten.').removesuffix('.default')}: {summary(step)}", line, "", flops, moved)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from abele.backends.native.costs import arithmetic_cycles
 from abele.backends.native.index import loop_over
 from abele.backends.native.scalar import loads, walk
-from abele.backends.native.tensor import Call, Map, Product, Tensor
+from abele.backends.native.tensor import Call, Handwritten, Map, Product, Tensor
 
 #: Shorter rows do not fill a vector. Longer arithmetic costs more than a load from memory.
 _SHORTEST_ROW, _MOST_CYCLES = 8, 4
@@ -20,7 +20,7 @@ class Regathering:
         self._spread: set[Tensor] = set()
         for user in reversed(tensors):
             passes_on = isinstance(user, Map) and (user.repeats or user.free and user in self._needed)
-            if passes_on or isinstance(user, Product | Call):
+            if passes_on or isinstance(user, Product | Call | Handwritten):
                 self._needed.update(user.sources)
         for tensor in tensors:
             if isinstance(tensor, Map) and (tensor.repeats and not tensor.free or self._spread & set(tensor.sources)):

@@ -19,6 +19,7 @@ from abele.backends.native.kernel import (
     Reduction,
     Step,
     Store,
+    Template,
     slope,
     split_loops,
 )
@@ -27,7 +28,18 @@ from abele.backends.native.overwrite import Overwriting, buffer_of
 from abele.backends.native.regather import Regathering
 from abele.backends.native.scalar import COMPUTED_AS, Buffer, Scalar, load, loads, total, walk
 from abele.backends.native.target import Target
-from abele.backends.native.tensor import Assembly, Call, CallResult, Check, Map, Place, Product, Reduce, Tensor
+from abele.backends.native.tensor import (
+    Assembly,
+    Call,
+    CallResult,
+    Check,
+    Handwritten,
+    Map,
+    Place,
+    Product,
+    Reduce,
+    Tensor,
+)
 from abele.backends.native.tiling import possible_lanes, product_cycles
 from abele.ir.trees import map_leaves
 
@@ -146,6 +158,8 @@ class _Scheduler:
                 self._product(tensor)
             case Assembly():
                 self._assembly(tensor)
+            case Handwritten():
+                self._handwritten(tensor)
             case Check():
                 flags = self.dense(tensor.sources[0])
                 line = tensor.node.meta.get("line") if tensor.node else None
@@ -234,6 +248,15 @@ class _Scheduler:
             value = value.to(COMPUTED_AS[tensor.dtype])
             store = Store(place.buffer, place.address(piece.target(index)), value, piece.accumulate)
             self.add(tensor, Kernel(_live(variables), [store], ordered=bool(piece.lookups)))
+
+    def _handwritten(self, tensor: Handwritten) -> None:
+        loops = [loop_over(source.shape) for source in tensor.sources]
+        operands = tuple(source.at(index) for source, (_, index) in zip(tensor.sources, loops, strict=True))
+        function = f"{tensor.function}<{', '.join(str(int(number)) for number in tensor.constants)}>"
+        parameters = [variables for variables, _ in loops]
+        core = Template(tensor.header, function, operands, parameters, tensor.vectors, tensor.cycles, tensor.flops)
+        stores = [Store(self._allocate(result, None).buffer, ZERO, total(result.dtype)) for result in tensor.results]
+        self.add(tensor, Kernel([Var(tensor.tasks)], stores, core, ordered=True))
 
     def _call(self, call: Call) -> None:
         assert call.node

@@ -145,6 +145,34 @@ class Assembly(Tensor):
         self.boxes: list[tuple[Sequence[range], Tensor]] = []
 
 
+class Handwritten(Tensor):
+    """A kernel that no recipe describes: `function<constants...>(begin, end, readers..., results...)` in `emit/`.
+
+    A reader takes an index along each axis of its source. That of one of `vectors` takes the number of a vector along
+    the last axis, whose lanes past the end hold anything, and that of one of `numbers` gives one element. Each result
+    is a pointer to contiguous memory, of which tasks must write different parts. One may serve as a workspace.
+    """
+
+    def __init__(
+        self,
+        header: str,
+        function: str,
+        constants: Sequence[int],
+        *,
+        vectors: Sequence[Tensor] = (),
+        numbers: Sequence[Tensor] = (),
+        results: Sequence[tuple[Sequence[int], torch.dtype]],
+        tasks: int,
+        cycles: float,
+        flops: int = 0,
+    ) -> None:
+        """`cycles` is a rough cost of all the tasks, with vectors of 8 lanes. Results have the types of computing."""
+        super().__init__((), torch.bool, [*vectors, *numbers])
+        self.header, self.function, self.constants, self.vectors = header, function, constants, len(vectors)
+        self.tasks, self.cycles, self.flops = tasks, cycles, flops
+        self.results = [Tensor(shape, COMPUTED_AS[dtype], [self]) for shape, dtype in results]
+
+
 class Check(Tensor):
     """Raises `error(message)` if the one element of `failed` is true."""
 

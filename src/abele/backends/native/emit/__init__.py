@@ -9,7 +9,8 @@ from abele.backends.native.emit.function import Function
 from abele.backends.native.emit.loops import write_loops
 from abele.backends.native.emit.products import write_product
 from abele.backends.native.emit.scatters import write_scatter
-from abele.backends.native.kernel import Contraction, Kernel, join_loops, split_loops
+from abele.backends.native.emit.templates import write_template
+from abele.backends.native.kernel import Contraction, Kernel, Template, join_loops, split_loops
 from abele.backends.native.scalar import Buffer
 from abele.backends.native.target import Target
 
@@ -37,6 +38,7 @@ class Source:
         self._target = target
         self._kernels: dict[str, str] = {}
         self._tiles: dict[str, str] = {}
+        self._headers = dict.fromkeys(("vectors.h", "arithmetic.h"))
         joined = {k: k if isinstance(k.core, Contraction) else join_loops(split_loops(k)) for k in kernels}
         cycles = {kernel: costs.cycles(loops, target) for kernel, loops in joined.items()}
         threads = sum(cycles[kernel] * runs[kernel] for kernel in kernels if not kernel.frozen) > _WORTH_THREADS
@@ -45,7 +47,10 @@ class Source:
     def _add(self, kernel: Kernel, cycles: float, threads: bool) -> Emitted:
         function = Function(self._target.width)
         parallel, most_parts = threads and cycles > _WORTH_SHARING, _MOST_PARTS
-        if kernel.ordered:
+        if isinstance(kernel.core, Template):
+            self._headers[kernel.core.header] = None
+            tasks = write_template(function, kernel)
+        elif kernel.ordered:
             tasks, most_parts = write_scatter(function, kernel, parallel), 1
         elif isinstance(kernel.core, Contraction):
             tasks = write_product(function, kernel, parallel, self._declare)
@@ -59,9 +64,7 @@ class Source:
         return self._tiles.setdefault(definition, f"sum_tile{len(self._tiles)}")
 
     def prelude(self) -> str:
-        headers = [
-            resources.files(__name__).joinpath(name).read_text("utf-8") for name in ("vectors.h", "arithmetic.h")
-        ]
+        headers = [resources.files(__name__).joinpath(name).read_text("utf-8") for name in self._headers]
         return "\n".join([f"#define W {self._target.width}", *headers])
 
     def functions(self) -> str:

@@ -105,11 +105,11 @@ class Function:
         self._scopes[-1].names[thing] = text
 
     @contextlib.contextmanager
-    def block(self, header: str) -> Iterator[None]:
+    def block(self, header: str, end: str = "}") -> Iterator[None]:
         self._scopes.append(_Scope())
         yield
         inner = self._scopes.pop().lines
-        self._scopes[-1].lines += [header + " {", *(f"  {line}" for line in inner), "}"]
+        self._scopes[-1].lines += [header + " {", *(f"  {line}" for line in inner), end]
 
     @contextlib.contextmanager
     def loop(
