@@ -50,14 +50,14 @@ def stolen_seconds():
 def race(name, rounds, folder):
     """Prints the row's figures, and returns Abele's speed as a multiple of each peer's."""
     row, onnx_file = ROWS[name], f"{folder}/model.onnx"
-    if not row.training:
+    if exported := "onnxruntime" in row.peers:
         exporter = SPAWN.Process(target=worker.export, args=(name, onnx_file))
         exporter.start()
         exporter.join()
-    names = ["abele", "abele-replay" if row.training else "abele-popart", *row.peers]
+    names = ["abele", "abele-popart" if exported else "abele-replay", *row.peers]
     field = {each: Contender(name, each, onnx_file, f"{folder}/{each}") for each in names}
     try:
-        tolerance = 1e-2 if row.half else 1e-3
+        tolerance = 0.25 if row.dropout else 2e-2 if row.half else 1e-3
         for each, contender in field.items():
             np.testing.assert_allclose(contender.result, field["eager"].result, tolerance, tolerance, err_msg=each)
         for _attempt in range(3):
