@@ -1,5 +1,6 @@
 """The passes that change only how fast a call runs."""
 
+import itertools
 from typing import Any
 
 from abele.ir import Routine
@@ -47,7 +48,9 @@ def _joined(draft: Draft, first: Run, second: Run, made: dict[Any, Routine]) -> 
     taken, renames = set(names.values()), {}
     for slot in second.routine.specs:
         if (ref := second.ref(slot)) not in names:
-            names[ref] = slot if slot not in taken else f"{slot}@{len(names)}"
+            numbered = (f"{slot}@{number}" for number in itertools.count(len(names)))
+            names[ref] = next(name for name in itertools.chain([slot], numbered) if name not in taken)
+            taken.add(names[ref])
         renames[slot] = names[ref]
     key = (first.routine, second.routine, tuple(renames.values()), passing)
     if key not in made:

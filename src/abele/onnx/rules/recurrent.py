@@ -138,7 +138,7 @@ def _layer(op: str, gates: int, defaults: list[str], make_cell: Callable[..., Ce
             )
             backwards = index == 1 or direction in ("reverse", "backward")
             inputs = F.linear(_reversed(x, lengths) if backwards else x, weights[index], input_bias if apart else None)
-            y, states = _over_time(cell, inputs, [state[index] for state in initial], lengths)
+            y, states = _over_time(cell, inputs, [state[index].expand(x.shape[1], size) for state in initial], lengths)
             # "backward" is PopART's own word, with which the outputs stay in the order that they were computed in.
             results.append((_reversed(y, lengths) if backwards and direction != "backward" else y, *states))
         y, *finals = (torch.stack(column) for column in zip(*results, strict=True))
