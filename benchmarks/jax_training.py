@@ -4,7 +4,8 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from rows import LEARNING_RATE, WEIGHT_DECAY, Encoder
+from models import Encoder
+from rows import LEARNING_RATE, WEIGHT_DECAY
 from torch import nn
 
 BETAS = (0.9, 0.999)

@@ -9,7 +9,7 @@ import time
 import numpy as np
 import onnx
 import torch
-from rows import Looped
+from models import Looped
 from torch import nn
 
 import abele

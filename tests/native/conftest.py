@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from abele.backends.native import target
+
 
 @pytest.fixture(autouse=True)
 def native(monkeypatch):
@@ -14,3 +16,8 @@ def threads():
     torch.set_num_threads(2)
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture(params=[target.AVX512, target.AVX2, target.PORTABLE])
+def every_width(request, monkeypatch):
+    monkeypatch.setattr(target, "host", lambda: request.param)

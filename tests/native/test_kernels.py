@@ -7,8 +7,6 @@ import torch
 import torch.nn.functional as F
 from tracing import Compiled, assert_as_eager, record, traced, with_gradients
 
-from abele.backends.native import target
-
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 SPECIAL = [
     0.0,
@@ -28,11 +26,6 @@ SPECIAL = [
     -math.inf,
     math.nan,
 ]
-
-
-@pytest.fixture(params=[target.AVX512, target.AVX2, target.PORTABLE])
-def every_width(request, monkeypatch):
-    monkeypatch.setattr(target, "host", lambda: request.param)
 
 
 def numbers(count=4001):
@@ -100,16 +93,6 @@ def test_convolutions(channels, size, settings):
     args = torch.randn(2, channels[0], 15, 18), weight, torch.randn(channels[1])
     assert_as_eager(function, *args, **CLOSE)
     assert not [line for line in calls_in(function, *args) if "once" not in line]
-
-
-def test_attention_with_masks():
-    def attend(q, k, v, mask):
-        causal = F.scaled_dot_product_attention(q, q, q, is_causal=True)
-        return F.scaled_dot_product_attention(q, k, v, mask), causal
-
-    mask = torch.rand(2, 1, 9, 21) > 0.3
-    mask[0, 0, 4] = False
-    assert_as_eager(with_gradients(attend), torch.randn(2, 3, 9, 10), *torch.randn(2, 2, 3, 21, 10), mask, **CLOSE)
 
 
 def test_long_sums_keep_their_precision():

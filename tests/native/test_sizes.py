@@ -134,13 +134,6 @@ def test_transposing_in_square_tiles(check):
     assert "load_tile(" in executable.stages["C++"]
 
 
-@pytest.mark.parametrize(("keys", "by_torch"), [(4096, False), (4097, True)])
-def test_attention_at_its_limit(check, keys, by_torch):
-    args = torch.randn(1, 1, 4096, 4), *torch.randn(2, 1, 1, keys, 4)
-    executable = check(F.scaled_dot_product_attention, *args, shared=not by_torch)
-    assert bool(calls(executable)) == by_torch
-
-
 LIMITS = {
     "float64 product": (lambda n: (lambda a, b: a.double() @ b.double(), (n, 16), (16, 32)), 32),
     "function of the C library": (lambda n: (torch.sin, (n,)), 512),

@@ -66,6 +66,8 @@ class Scalar:
             value = const(value.args[0], wide)
         elif value.op == "cast" and value.dtype == torch.int64 and value.args[0].dtype == wide == torch.int32:
             value = value.args[0]
+        elif value.op == "index" and wide == torch.int32:
+            value = Scalar("index", wide, *value.args)
         elif value.dtype != wide:
             value = value.ne(0) if wide == torch.bool else Scalar("cast", wide, value)
         return value if wide == dtype else Scalar("narrow", wide, value, dtype)

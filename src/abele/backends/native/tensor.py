@@ -148,6 +148,7 @@ class Assembly(Tensor):
 class Handwritten(Tensor):
     """A kernel that no recipe describes: `function<constants...>(begin, end, readers..., results...)` in `emit/`.
 
+    `header` names the files that it needs.
     A reader takes an index along each axis of its source. That of one of `vectors` takes the number of a vector along
     the last axis, whose lanes past the end hold anything, and that of one of `numbers` gives one element. Each result
     is a pointer to contiguous memory, of which tasks must write different parts. One may serve as a workspace.

@@ -48,7 +48,7 @@ class Source:
         function = Function(self._target.width)
         parallel, most_parts = threads and cycles > _WORTH_SHARING, _MOST_PARTS
         if isinstance(kernel.core, Template):
-            self._headers[kernel.core.header] = None
+            self._headers |= dict.fromkeys(kernel.core.header.split())
             tasks = write_template(function, kernel)
         elif kernel.ordered:
             tasks, most_parts = write_scatter(function, kernel, parallel), 1

@@ -96,7 +96,7 @@ class Function:
 
     def fresh(self, prefix: str) -> str:
         self._count += 1
-        return f"{prefix}{self._count}"
+        return f"{prefix}_{self._count}"  # Without the line, a counter could be called `i32`.
 
     def line(self, text: str) -> None:
         self._scopes[-1].lines.append(text)

@@ -1,6 +1,7 @@
 """Restates a routine's nodes as tensor recipes, one small rule an op."""
 
 from abele.backends.native.lowering import (  # noqa: F401  (importing a family registers its rules)
+    attention,
     convolution,
     elementwise,
     indexing,

@@ -281,13 +281,11 @@ def _reinterpret(out: TensorSpec, x: Tensor, dtype: torch.dtype) -> Tensor:
 
 @lowers(random.uniform)
 def _uniform(out: TensorSpec, key: Tensor, site: int, shape: Any) -> Tensor:
-    require(out.numel < 2**31)
-
     def mixed(_: Any) -> Scalar:
         return Scalar("mix", torch.int64, key.at([ZERO]), key.at([Index.of(1)]), const(site, torch.int64))
 
     def draw(count: Scalar, bits: Scalar) -> Scalar:
-        x = count + bits.to(torch.int32)
+        x = count.to(torch.int32) + bits.to(torch.int32)
         for shift, factor, salted in random.HASH_ROUNDS:
             x ^= x.binary("shift_right", shift)
             x = (x + bits.binary("shift_right", 32).to(torch.int32) if salted else x) * factor

@@ -1,4 +1,4 @@
-"""Matrix products and attention."""
+"""Matrix products."""
 
 import math
 import operator
@@ -6,18 +6,14 @@ from typing import Any
 
 import torch
 
-from abele.backends.native.lowering.normalization import exponentials
 from abele.backends.native.lowering.reductions import reduce
 from abele.backends.native.lowering.registry import aten, lowers, require
-from abele.backends.native.lowering.shapes import iota, transpose
-from abele.backends.native.scalar import COMPUTED_AS, Scalar
+from abele.backends.native.scalar import COMPUTED_AS
 from abele.backends.native.tensor import Product, Tensor, move_axis, pointwise, reshape
 from abele.ir import TensorSpec
 
 #: Types other than float32 have no tuned product here, so beyond this many multiplications PyTorch's is faster.
 _FEW_MULTIPLICATIONS = 2**14
-#: Attention with more scores than this is left to PyTorch's kernel, which never holds them all.
-_MOST_SCORES = 2**24
 
 
 def contract(left: Tensor, right: Tensor, batch_axes: int = 0) -> Tensor:
@@ -59,54 +55,3 @@ def _addmm(out: TensorSpec, bias: Tensor, left: Tensor, right: Tensor, beta: Any
 def _mv(out: TensorSpec, left: Tensor, right: Tensor) -> Tensor:
     require(left.dtype == right.dtype)
     return reshape(contract(left, reshape(right, [right.numel, 1])), out.shape)
-
-
-def _scores(query: Tensor, key: Tensor, dropout: float, causal: bool, mask: Any, scale: Any) -> tuple[Tensor, float]:
-    require(dropout == 0 and query.shape[:2] == key.shape[:2])
-    require(math.prod(query.shape[:3]) * key.shape[2] <= _MOST_SCORES)
-    scale = query.shape[-1] ** -0.5 if scale is None else scale
-    products = matmul(query, transpose(None, key))
-
-    def score(product: Scalar, added: Scalar | None, row: Scalar, column: Scalar) -> Scalar:
-        value = product * scale if added is None else product * scale + added
-        return (column <= row).where(value, -math.inf) if causal else value
-
-    return pointwise(score, products, mask, iota(products.shape, 2), iota(products.shape, 3)), scale
-
-
-@lowers(aten._scaled_dot_product_flash_attention_for_cpu.default)
-def _attention(
-    outs: list[TensorSpec],
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    dropout: float = 0,
-    causal: bool = False,
-    attn_mask: Tensor | None = None,
-    scale: float | None = None,
-) -> list[Tensor]:
-    powers, total, peak = exponentials(_scores(query, key, dropout, causal, attn_mask, scale)[0], -1, safe=True)
-    inverse = pointwise(lambda t: 1 / t, total)
-    log_total = pointwise(lambda p, t: p + t.unary("log"), peak, total)
-    return [pointwise(operator.mul, matmul(powers, value), inverse), reshape(log_total, outs[1].shape)]
-
-
-@lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
-def _attention_backward(
-    outs: list[TensorSpec],
-    grad: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    result: Tensor,
-    log_total: Tensor,
-    dropout: float,
-    causal: bool,
-    attn_mask: Tensor | None = None,
-    scale: float | None = None,
-) -> list[Tensor]:
-    level = reduce(pointwise(operator.mul, grad, result), [-1])
-    scores, scale = _scores(query, key, dropout, causal, attn_mask, scale)
-    weights = pointwise(lambda s, log: (s - log).unary("exp"), scores, reshape(log_total, level.shape))
-    through = pointwise(lambda g, w, m: (g - m) * w * scale, matmul(grad, transpose(None, value)), weights, level)
-    return [matmul(through, key), matmul(transpose(None, through), query), matmul(transpose(None, weights), grad)]

@@ -1,0 +1,147 @@
+"""Attention with dropout as one op. On a CPU, torch would spell it as steps that each store every score."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import handle_torch_function, has_torch_function
+
+from abele.ir import TensorSpec, primitive
+from abele.torch_compat.modes import active_modes
+from abele.trace.random import uniform
+
+_TORCHS = functional.scaled_dot_product_attention
+
+
+def _for_each_head(query: Tensor, x: Tensor) -> Tensor:
+    group = query.shape[1] // x.shape[1]
+    return x.float().repeat_interleave(group, 1) if group > 1 else x.float()
+
+
+def _scores(query: Tensor, key: Tensor, causal: bool, mask: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
+    """The scores less the highest of each row, and that."""
+    scores = (query.float() * scale) @ _for_each_head(query, key).mT
+    if mask is not None:
+        scores = scores + mask
+    if causal:
+        scores = scores.masked_fill(scores.new_ones(scores.shape[2:], dtype=torch.bool).triu(1), -torch.inf)
+    peak = scores.detach().amax(-1, keepdim=True)
+    peak = peak.masked_fill(peak == -torch.inf, 0)
+    return scores - peak, peak
+
+
+def _weights(scores: Tensor) -> tuple[Tensor, Tensor]:
+    powers = scores.exp()
+    total = powers.sum(-1, keepdim=True)
+    total = total.masked_fill(total == 0, 1)  # A query that sees no key gives zeros.
+    return powers / total, total
+
+
+def _kept(seed: Tensor, site: int, chance: float, like: Tensor) -> Tensor:
+    return (uniform(seed, site, list(like.shape)) < 1 - chance) * like.new_full((), 1 / (1 - chance))
+
+
+def _specs(seed: Tensor, site: int, chance: float, query: Tensor, *_: Any) -> list[TensorSpec]:
+    return [TensorSpec.of(query), *[TensorSpec(tuple(query.shape[:3]), torch.float32)] * 2]
+
+
+@primitive(_specs)
+def dropped_attention(
+    seed: Tensor, site: int, chance: float, query: Tensor, key: Tensor, value: Tensor, *settings: Any
+) -> list[Tensor]:
+    """The result, and for each query its highest score and the logarithm of the sum of exp(score - that)."""
+    scores, peak = _scores(query, key, *settings)
+    weights, total = _weights(scores)
+    result = (weights * _kept(seed, site, chance, weights)) @ _for_each_head(query, value)
+    return [result.to(query.dtype), peak[..., 0], total[..., 0].log()]
+
+
+@primitive(lambda grad, results, seed, site, chance, *operands: [TensorSpec.of(x) for x in operands[:3]])
+def dropped_attention_backward(
+    grad: Tensor, results: list[Tensor], seed: Tensor, site: int, chance: float, *operands: Any
+) -> list[Tensor]:
+    query, key, value, causal, mask, scale = operands
+    weights = _weights(_scores(query, key, causal, mask, scale)[0])[0]
+    dropped = weights * _kept(seed, site, chance, weights)
+    slopes = dropped * (grad.float() @ _for_each_head(query, value).mT)
+    slopes = slopes - weights * slopes.sum(-1, keepdim=True)
+    by_head = slopes.mT @ (query.float() * scale), dropped.mT @ grad.float()
+    grads = slopes @ _for_each_head(query, key) * scale, *(x.unflatten(1, (key.shape[1], -1)).sum(2) for x in by_head)
+    return [each.to(query.dtype) for each in grads]
+
+
+class _Dropped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, seed: Tensor, site: int, chance: float, *operands: Any) -> Tensor:
+        query, key, value, causal, mask, scale = operands
+        results = dropped_attention(seed, site, chance, *operands)
+        ctx.save_for_backward(query, key, value, mask, *results)
+        ctx.settings = seed, site, chance, causal, scale
+        return results[0].clone()  # The caller may change it in place.
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        (query, key, value, mask, *results), (seed, site, chance, causal, scale) = ctx.saved_tensors, ctx.settings
+        # A gradient of this gradient needs its steps.
+        backward = dropped_attention_backward.run if torch.is_grad_enabled() else dropped_attention_backward
+        grads = backward(grad, results, seed, site, chance, query, key, value, causal, mask, scale)
+        return None, None, None, *grads, None, None, None
+
+
+def _is_usual(query: Tensor, key: Tensor, value: Tensor, mask: Any, causal: bool, grouped: bool) -> bool:
+    """Torch's own function takes every other call, and refuses those that are wrong."""
+    if query.dim() != 4 or key.dim() != 4 or key.shape != value.shape or not query.numel() or not key.numel():
+        return False
+    if not query.dtype == key.dtype == value.dtype or query.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        return False
+    heads, shared = query.shape[1], key.shape[1]
+    if query.shape[::3] != key.shape[::3] or (heads % shared if grouped else heads != shared):
+        return False
+    if mask is None:
+        return True
+    fits = all(n in (1, m) for n, m in zip(mask.shape[::-1], (key.shape[2], *query.shape[2::-1]), strict=False))
+    plain = mask.dtype in (torch.bool, torch.float32, query.dtype) and not mask.requires_grad
+    return fits and plain and 2 <= mask.dim() <= 4 and not causal
+
+
+@functools.wraps(_TORCHS)
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    args, options = (query, key, value, attn_mask, dropout_p, is_causal), {"scale": scale, "enable_gqa": enable_gqa}
+    recorder: Any = next((mode for mode in active_modes() if hasattr(mode, "random_key")), None)
+    if recorder is None or not 0 < dropout_p < 1:
+        return _TORCHS(*args, **options)
+    if has_torch_function(args[:4]):
+        return handle_torch_function(_attention, args[:4], *args, **options)
+    if not query.is_cpu or torch.is_autocast_enabled("cpu") or not _is_usual(*args[:4], is_causal, enable_gqa):
+        return _TORCHS(*args, **options)
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.where(attn_mask, query.new_zeros(()), -torch.inf)
+    scale = query.shape[-1] ** -0.5 if scale is None else float(scale)
+    draw = recorder.random_key(), recorder.new_site(), float(dropout_p)
+    return _Dropped.apply(*draw, query, key, value, bool(is_causal), attn_mask, scale)
+
+
+@contextmanager
+def attention_as_one_op() -> Iterator[None]:
+    """A function mode would miss the calls within `MultiheadAttention` and a checkpoint's second pass."""
+    theirs = functional.scaled_dot_product_attention is _TORCHS
+    if theirs:
+        functional.scaled_dot_product_attention = _attention
+    try:
+        yield
+    finally:
+        if theirs:
+            functional.scaled_dot_product_attention = _TORCHS
