@@ -4,6 +4,7 @@ from abele.backends.native.lowering import (  # noqa: F401  (importing a family 
     attention,
     convolution,
     elementwise,
+    grouped,
     indexing,
     normalization,
     parts,
