@@ -10,7 +10,7 @@ from abele.trace.rewrites import aten, rewrites
 
 
 def _oriented(left: Tensor, right: Tensor, flipped: list[bool]) -> tuple[Tensor, Tensor]:
-    return left.mT if flipped[0] else left, right.mT if flipped[1] else right
+    return left.transpose(-1, -2) if flipped[0] else left, right.transpose(-1, -2) if flipped[1] else right
 
 
 def _spec(left: Tensor, right: Tensor, ends: Tensor, flipped: list[bool]) -> TensorSpec:
@@ -50,5 +50,5 @@ def _grouped_mm(
         return aten.bmm.default(left, right)
     if not set(ranks) <= {2, 3} or any(len(t) != len(offs) for t in (left, right) if t.dim() == 3):
         return NotImplemented
-    flipped = [not operand.is_contiguous() and operand.mT.is_contiguous() for operand in (left, right)]
+    flipped = [not operand.is_contiguous() and operand.transpose(-1, -2).is_contiguous() for operand in (left, right)]
     return grouped_product(*_oriented(left, right, flipped), offs, flipped)
