@@ -38,4 +38,5 @@ def test_gradients_stay_native():
     args = torch.randn(64, 24), torch.randn(3, 40, 24), torch.tensor([9, 9, 64], dtype=torch.int32)
     ours = with_gradients(lambda x, w, ends: torch._grouped_mm(x, w.mT, ends))
     assert_as_eager(ours, *args, reference=with_gradients(lambda x, w, ends: by_loop(x, w.mT, ends)), **CLOSE)
-    assert "= call" not in Compiled(record(ours, *args)).stages["schedule"]
+    schedule = Compiled(record(ours, *args)).stages["schedule"]
+    assert "multiply_depth" in schedule and "grouped_product" not in schedule
