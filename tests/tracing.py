@@ -8,6 +8,7 @@ from abele import backends, ops
 from abele.backends.interface import Options
 from abele.ir import RANDOM_KEY, TensorSpec
 from abele.ir.program import Advance, Program, Repeat, Row, Run, Stream
+from abele.runtime.settings import Settings
 from abele.trace import trace
 
 
@@ -65,7 +66,7 @@ class Compiled:
 
     def __init__(self, routine, streamed=(), frozen=(), backend=None, **options):
         self.routine, self.streamed, self.frozen = routine, list(streamed), frozenset(frozen)
-        self.options = Options(**options)
+        self.options = Options(**{"threads": Settings.of(device="cpu").threads} | options)
         self.backend = backend or backends.compiling(self.options.device)
         self.state, self._executables = None, {}
 

@@ -1,7 +1,9 @@
+import os
+
 import pytest
 import torch
 
-from abele.backends.native import target
+from abele.backends.native import cores, target
 
 
 @pytest.fixture(autouse=True)
@@ -10,10 +12,12 @@ def native(monkeypatch):
 
 
 @pytest.fixture
-def threads():
-    """Two threads, and a function that sets another number."""
+def threads(monkeypatch):
+    """Two threads, or as many as ABELE_THREADS says, and a function that sets another number. Any machine allows it."""
     before = torch.get_num_threads()
-    torch.set_num_threads(2)
+    torch.set_num_threads(int(os.environ.get("ABELE_THREADS", 2)))
+    monkeypatch.delenv("ABELE_THREADS", raising=False)
+    monkeypatch.setattr(cores, "team", lambda available: torch.get_num_threads())
     yield torch.set_num_threads
     torch.set_num_threads(before)
 

@@ -11,7 +11,7 @@ from tracing import Compiled, listed, record, with_gradients
 from abele.backends.native import emit, memory, target, tiling
 from abele.backends.native.lowering import products, winograd
 
-TEAMS = (2, 3, 5)
+TEAMS = (2, 3, 16)
 
 
 @pytest.fixture

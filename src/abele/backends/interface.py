@@ -13,7 +13,7 @@ from abele.ir.program import Program
 
 class Options(NamedTuple):
     device: torch.device = torch.device("cpu")
-    #: None leaves the number to torch.
+    #: None leaves the number to torch, within what the machine allows.
     threads: int | None = None
     cache_dir: Path | None = None
     progress: bool = False

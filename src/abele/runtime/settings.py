@@ -35,6 +35,8 @@ class Settings(NamedTuple):
         backend = backend or os.environ.get("ABELE_BACKEND") or "auto"
         if backend not in ("auto", "native", "replay"):
             raise AbeleError(f"{source[0].upper()}{source[1:]} is {backend!r}. Set it to auto, native or replay.")
+        if threads is None and (text := os.environ.get("ABELE_THREADS", "").strip()):
+            threads = _count(text, "ABELE_THREADS")
         if threads is not None and (type(threads) is not int or threads < 1):
             raise AbeleError(f"The number of threads must be a whole number of at least 1, and is {threads!r}.")
         names = os.environ.get("ABELE_PASSES_OFF", "") if passes_off is None else passes_off
@@ -42,8 +44,12 @@ class Settings(NamedTuple):
         for name in sorted(off.difference(OPTIONAL)):
             raise AbeleError(f"There is no pass {name!r} to switch off. These can be: {', '.join(OPTIONAL)}.")
         count = (os.environ.get("ABELE_SHAPES", "").strip() or "1") if shapes is None else str(shapes)
-        if not count.isdecimal() or int(count) < 1:
-            what = "ABELE_SHAPES" if shapes is None else "The number of shapes"
-            raise AbeleError(f"{what} must be a whole number of at least 1, and is {count!r}.")
+        shapes = _count(count, "ABELE_SHAPES" if shapes is None else "The number of shapes")
         check = os.environ.get("ABELE_CHECK") == "1"
-        return cls(backend, distributed.device(device), threads, off, int(count), check, source)
+        return cls(backend, distributed.device(device), threads, off, shapes, check, source)
+
+
+def _count(text: str, what: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise AbeleError(f"{what} must be a whole number of at least 1, and is {text!r}.")
+    return int(text)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from abele.backends.native import memory
+from abele.backends.native import cores, memory
 from abele.backends.native.emit import Emitted
 from abele.backends.native.kernel import Dense, Guard, HostCall, Journal, Kernel
 from abele.backends.native.scalar import Buffer
@@ -17,7 +17,7 @@ from abele.errors import AbeleError
 from abele.ir import Routine, Tensors
 from abele.ir.program import Advance, Program, Ref, Repeat, Row, Run, Stamp, Statement, Timed, When, Work, statements
 
-Op = enum.IntEnum("Op", "KERNEL CHECK STOP ADD POINT LOAD STORE COPY BELOW CALL RETURN CLOCK PAUSE LEAVE", start=0)
+Op = enum.IntEnum("Op", "KERNEL CHECK STOP ADD POINT LOAD STORE COPY BELOW CALL RETURN CLOCK PAUSE", start=0)
 #: A loop within a routine looks at the clock once in this many trips.
 _TRIPS_A_PAUSE = 256
 #: A register, and a number of bytes past the address that it holds.
@@ -85,7 +85,7 @@ class Assembler:
         return self._register(tensor.data_ptr())
 
     def _row(self, op: Any, a: int = 0, b: int = 0, c: int = 0, d: int = 0, e: int = 0, wait: bool = False) -> int:
-        self.rows.append([op, wait, a, b, c, d, e])
+        self.rows.append([op, wait, a, b, c, d, e, 0])
         return len(self.rows) - 1
 
     def _stop(self, what: Guard | Callback | Work | None) -> None:
@@ -219,9 +219,10 @@ class Assembler:
         for position, (step, wait) in enumerate(zip(steps, memory.waits(steps, shared, offsets), strict=True)):
             wait = wait or not position
             if isinstance(step, Kernel):
-                symbol, buffers, tasks, parts = code.emitted[step]
+                symbol, buffers, tasks, parts, cycles = code.emitted[step]
                 function = ctypes.cast(code.library[symbol], ctypes.c_void_p).value or 0
                 row = self._row(Op.KERNEL, function, tasks, parts, len(self.arguments), len(buffers), wait)
+                self.rows[row][7] = cores.width(cycles, tasks) if parts else 1
                 self.arguments += [self._address(unit, buffer) for buffer in buffers]
                 self.kernels[row] = step
                 written |= dict.fromkeys(step.writes, row)
@@ -266,8 +267,6 @@ class Assembler:
 
     def _loop(self, unit: Unit, loop: Loop, body: Unit, code: Code) -> None:
         done, count, places = self._register(0), self._register(0), self._places_of(body)
-        if not any(code.emitted[kernel].parts for kernel, _ in body.kernels() if not kernel.frozen):
-            self._row(Op.LEAVE)
         for source, target in [*loop.carried, *filter(None, [loop.condition])]:
             self._row(Op.COPY, *self._dense(unit, target), *self._dense(unit, source), _bytes(target))
         (register, offset), (counter, at) = self._dense(unit, loop.count), self._dense(unit, loop.done)

@@ -17,7 +17,7 @@ from abele.backends.blame import blame
 from abele.backends.interface import Event, Options, Part
 from abele.backends.interpreter import using_threads
 from abele.backends.interrupts import InterruptGuard
-from abele.backends.native import cache, memory
+from abele.backends.native import cache, cores, memory
 from abele.backends.native.assembler import Address, Assembler, Callback, Code
 from abele.backends.native.kernel import Dense, Guard
 from abele.backends.native.listing import part_of
@@ -35,7 +35,7 @@ _EVENTS_AT_ONCE = 4096
 class _Machine(ctypes.Structure):
     _fields_ = [
         *((name, ctypes.c_void_p) for name in ("rows", "arguments", "registers")),
-        *((name, ctypes.c_int64) for name in ("register_count", "most_arguments", "threads")),
+        *((name, ctypes.c_int64) for name in ("most_arguments", "widest", "cores", "threads")),
         ("patience", ctypes.c_double),
         ("events", ctypes.c_void_p),
         *((name, ctypes.c_int64) for name in ("event_room", "event_count", "at")),
@@ -70,9 +70,9 @@ class Executable:
         self.memory["native scratch"] += sum(tensor.nbytes for tensor in laid_out.temporaries.values())
         self._registers = _numbers(laid_out.registers)
         self._tables = [_numbers([*itertools.chain(*table)]) for table in (laid_out.rows, laid_out.arguments)]
-        most = max((laid_out.rows[row][6] for row in laid_out.kernels), default=0)
+        most, widest = (max((laid_out.rows[row][at] for row in laid_out.kernels), default=0) for at in (6, 7))
         addresses = map(ctypes.addressof, (*self._tables, self._registers))
-        self._machine = _Machine(*addresses, len(self._registers), most, 1, _PATIENCE)
+        self._machine = _Machine(*addresses, most, widest, cores.available(), 1, _PATIENCE)
         self._address = ctypes.addressof(self._machine)
         self._streams = [
             (name, laid_out.streams[name], rows, (columns, *spec.shape), spec.dtype)
@@ -107,7 +107,7 @@ class Executable:
             if not stream.is_contiguous() and not stream[0].is_contiguous():
                 raise AbeleError(f"Each row of {name} must be contiguous.")
             registers[register], registers[register + 1] = stream.data_ptr(), stream.stride(0) * dtype.itemsize
-        self._machine.threads = self._threads or torch.get_num_threads()
+        self._machine.threads = self._threads or cores.team(self._machine.cores)
         if self._threads and self._calls:
             with using_threads(self._threads):
                 return self._run(streams, call, events)

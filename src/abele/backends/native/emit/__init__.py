@@ -28,6 +28,7 @@ class Emitted(NamedTuple):
     tasks: int
     #: Into how many parts each thread cuts its share of the tasks, or 0 if one thread does them all.
     parts: int
+    cycles: float
 
 
 class Source:
@@ -58,7 +59,7 @@ class Source:
             tasks = write_loops(function, kernel, parallel)
         symbol = self._kernels.setdefault(function.body(), f"kernel{len(self._kernels)}")
         parts = int(min(cycles / _PART + 1, most_parts)) if parallel and tasks > 1 else 0
-        return Emitted(symbol, list(function.buffers), tasks, parts)
+        return Emitted(symbol, list(function.buffers), tasks, parts, cycles)
 
     def _declare(self, definition: str) -> str:
         return self._tiles.setdefault(definition, f"sum_tile{len(self._tiles)}")
