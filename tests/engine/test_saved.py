@@ -135,7 +135,7 @@ def test_a_graph_can_name_only_tensor_operations(path, target):
     manifest = json.loads(tensors["manifest"].numpy().tobytes())
     manifest["graph"]["nodes"][0][0] = target
     tensors["manifest"] = torch.tensor(list(json.dumps(manifest).encode()), dtype=torch.uint8)
-    files.write_container(path, safetensors.torch.save(tensors))
+    files.write_container(path, lambda: [safetensors.torch.save(tensors)])
     with pytest.raises(AbeleError, match="saved graph uses|does not follow"):
         saved.load(path, "test").engine()
 

@@ -1,6 +1,6 @@
 """What a front end hands to the engine."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -53,6 +53,8 @@ class Model:
     #: For a forward pass that shows its state only by running. From a `Tracer`, which it may use several times, and
     #: the state so far, it gives the `MicroStep` to run and the values of that step's state.
     settle: Callable[[Any, Tensors], tuple[Any, Tensors]] | None = None
+    #: The state whose memory the engine may share, in place of a copy. Training then changes the tensor given here.
+    lent: Collection[str] = ()
 
 
 class OutputMode(NamedTuple):

@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper, numpy_helper
 
 from abele.errors import AbeleError
+from abele.torch_compat.lending import LARGE
 
 #: The most elements that one tensor may have.
 MAX_ELEMENTS = 2**32
@@ -55,9 +56,9 @@ def onnx_dtype(dtype: torch.dtype) -> int:
 def from_numpy(array: np.ndarray) -> torch.Tensor:
     """A tensor with its own copy of the array's values."""
     array = np.array(array, order="C")
-    if array.dtype == ml_dtypes.bfloat16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+    is_bfloat16 = array.dtype == ml_dtypes.bfloat16
+    tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16) if is_bfloat16 else torch.from_numpy(array)
+    return tensor.clone() if array.nbytes >= LARGE else tensor  # An engine can share only memory of torch's own.
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:

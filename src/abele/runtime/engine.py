@@ -5,7 +5,7 @@ import threading
 import time
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -43,7 +43,7 @@ class Engine:
     def __init__(
         self, model: Model, config: StepConfig, optimizer: OptimizerSpec | None = None, step: MicroStep | None = None
     ) -> None:
-        """Trace the model, unless its `step` is given, and copy its state."""
+        """Trace the model, unless its `step` is given, and take its state."""
         self.place = distributed.place() if config.distributed else distributed.Place()
         if config.distributed and self.place.size == 1:
             config = dataclasses.replace(config, distributed=False)
@@ -65,7 +65,7 @@ class Engine:
         with self._own_tensors():
             step, first = (step, model.state) if step else self._trace(model.state, optimizer)
             self.variant.take(step, first)
-            self._lay_out(first, {})
+            self._lay_out(first, {}, model.lent)
 
     @property
     def device(self) -> torch.device:
@@ -123,11 +123,11 @@ class Engine:
             )
         return step, state
 
-    def _lay_out(self, first: Tensors, ages: Mapping[str, Hashable]) -> None:
+    def _lay_out(self, first: Tensors, ages: Mapping[str, Hashable], lent: Collection[str] = ()) -> None:
         """Put the state on the device, and make all that depends on the optimizer's structure."""
         trained = {*self.step.trained, *(name for block in self.step.blocks for name in block)}
         private = [name for name in self.step.written if name not in trained]
-        self.state = DeviceState(first, private, self.config, self.place, self.device)
+        self.state = DeviceState(first, private, self.config, self.place, self.device, lent)
         self._provides = self.variant.needs
         self._plan(ages)
 
@@ -402,9 +402,11 @@ class Engine:
 
     # State
 
-    def read_state(self, names: Iterable[str] | None = None, replica: int = 0) -> Tensors:
+    def read_state(self, names: Iterable[str] | None = None, replica: int = 0, copy: bool = True) -> Tensors:
+        """Without `copy` they may be the state's own tensors, to be read under the lock and never changed."""
         with self._own_tensors():
-            return {name: self.state.read(name, replica) for name in (self.state.specs if names is None else names)}
+            names = self.state.specs if names is None else names
+            return {name: self.state.read(name, replica, copy) for name in names}
 
     def write_state(self, values: Mapping[str, Tensor]) -> None:
         def write() -> None:
@@ -480,7 +482,7 @@ class Engine:
     def trace_again(self) -> None:
         """Follow a change in what the forward pass does, and keep the state that it still has."""
         with self._own_tensors():
-            step, first = self._trace(self.read_state(), self.optimizer)
+            step, first = self._trace(self.read_state(copy=False), self.optimizer)
             self.variant.take(step, first)
             if self.variant.needs == self._provides:
                 self._forget([self.variant])
@@ -492,7 +494,7 @@ class Engine:
         with self._own_tensors():
             first = None
             if trace:
-                step, first = self._trace(self.read_state(), new)
+                step, first = self._trace(self.read_state(copy=False), new)
                 for variant in self.variants:
                     variant.needs = None
                 self.variant.take(step, first)

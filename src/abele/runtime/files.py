@@ -5,10 +5,10 @@ import os
 import secrets
 import shutil
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from abele.errors import AbeleError
 
@@ -44,10 +44,15 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
         raise AbeleError(f"Cannot write {path}: {error.strerror or error}. Any earlier file is unchanged.") from error
 
 
-def write_container(path: PathLike, payload: bytes) -> None:
+def write_container(path: PathLike, payload: Callable[[], Iterable[Any]]) -> None:
+    """`payload` gives the bytes in pieces. It is called twice, since the header comes first and a pipe cannot seek."""
+    size, checksum = 0, hashlib.sha256()
+    for piece in payload():
+        size += len(piece)
+        checksum.update(piece)
     with atomic_write(path) as file:
-        file.write(_HEADER.pack(_MAGIC, FORMAT, len(payload), hashlib.sha256(payload).digest()))
-        file.write(payload)
+        file.write(_HEADER.pack(_MAGIC, FORMAT, size, checksum.digest()))
+        file.writelines(payload())
 
 
 def read_container(path: PathLike) -> bytes:

@@ -1,8 +1,9 @@
 """Saved work: an engine's graph, weights, optimizer and random state in one file. See docs/file-format.md."""
 
 import dataclasses
+import functools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,6 +22,7 @@ from abele.runtime import portable
 from abele.runtime.distributed import device, place
 from abele.runtime.engine import Engine
 from abele.runtime.files import PathLike, atomic_write, read_container, write_container
+from abele.torch_compat.lending import address, bytes_of
 
 __all__ = ["Saved", "atomic_write", "load", "save"]
 
@@ -31,14 +33,19 @@ _COMPLEX = "complex"
 
 
 def save(
-    path: PathLike, engine: Engine, kind: str, metadata: Any = None, blobs: Mapping[str, bytes] | None = None
+    path: PathLike,
+    engine: Engine,
+    kind: str,
+    metadata: Any = None,
+    blobs: Mapping[str, bytes] | None = None,
+    storages: Sequence[Tensor] = (),
 ) -> None:
-    """`kind` names the front end, whose own `metadata` (anything JSON holds) and `blobs` are kept too."""
+    """`kind` names the front end, whose own `metadata` (anything JSON holds), `blobs` and `storages` are kept too."""
     tensors: Tensors = {}
 
     def store(tensor: Tensor) -> str:
         name = f"{_COMPLEX * tensor.is_complex()}{len(tensors)}"
-        tensors[name] = real(tensor).cpu().contiguous()
+        tensors[name] = real(tensor).resolve_neg().cpu().contiguous()
         return name
 
     def store_all(values: Tensors) -> dict[str, str]:
@@ -63,16 +70,38 @@ def save(
             "graph": graph,
             "scale_limit": engine.step.scale_limit,
             "optimizer": engine.optimizer and engine.optimizer.to_json(),
-            "state": store_all(engine.read_state()),
+            "state": store_all(engine.read_state(copy=False)),
             "replica_state": [store_all(own) for own in engine.state.read_private()],
-            "optimizer_state": {name: store_all(kinds) for name, kinds in engine.read_optimizer_state().items()},
+            "optimizer_state": {name: store_all(kinds) for name, kinds in engine.state.read_optimizer(copy=False).items()},
             "random_state": store(engine.read_random_state()),
             "micro_batches": engine.variant.micro_batches,
             "metadata": metadata,
             "blobs": {name: store(_as_tensor(blob)) for name, blob in (blobs or {}).items()},
         }
-    tensors["manifest"] = _as_tensor(json.dumps(manifest, default=_plain).encode())
-    write_container(path, safetensors.torch.save(tensors))
+        if storages:
+            stored = {(address(tensor), tensor.nbytes): name for name, tensor in tensors.items()}
+            manifest["storages"] = [stored.get((address(each), each.nbytes)) or store(each) for each in storages]
+        tensors["manifest"] = _as_tensor(json.dumps(manifest, default=_plain).encode())
+        write_container(path, lambda: _safetensors(tensors))
+
+
+def _safetensors(tensors: Tensors) -> Iterator[Any]:
+    """The pieces of a safetensors file. The library itself would copy every tensor, and then the whole."""
+    names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # So that each is aligned.
+    header, end = {}, 0
+    for name in names:
+        tensor, start, end = tensors[name], end, end + tensors[name].nbytes
+        header[name] = {"dtype": _dtype_name(tensor.dtype), "shape": list(tensor.shape), "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    yield len(text).to_bytes(8, "little") + text
+    yield from (bytes_of(tensors[name]) for name in names if tensors[name].nbytes)
+
+
+@functools.cache
+def _dtype_name(dtype: torch.dtype) -> str:
+    ((_, entry),) = safetensors.deserialize(safetensors.torch.save({"": torch.empty(1, dtype=dtype, device="cpu")}))
+    return entry["dtype"]
 
 
 def _plain(value: Any) -> Any:
@@ -127,6 +156,11 @@ class Saved:
     def _fetch(self, names: dict[str, str]) -> Tensors:
         return {name: self._tensors[stored] for name, stored in names.items()}
 
+    def storage(self, number: int) -> Tensor:
+        """A copy of one of the front end's `storages`, as bytes."""
+        with _understood(self.path):
+            return real(self._tensors[self._manifest["storages"][number]]).flatten().view(torch.uint8).clone()
+
     def engine(self, model: Model | None = None, config: StepConfig | None = None) -> Engine:
         """An engine that carries on where the saved one stood: on the stored graph, or on a new trace of `model`."""
         config, manifest = config or self.config, self._manifest
@@ -134,7 +168,7 @@ class Saved:
             if not model.settle:  # Such a model finds its own state, and takes what fits from the file's.
                 self._check_same("input", self.inputs, model.inputs)
                 self._check_same("weight or buffer", _specs(self.state), _specs(model.state))
-            engine = Engine(dataclasses.replace(model, state=self.state), config, self.optimizer)
+            engine = Engine(dataclasses.replace(model, state=self.state, lent=()), config, self.optimizer)
         else:
             engine = Engine(
                 Model(self._no_forward, self.state, self.inputs), config, self.optimizer, self._step(config)

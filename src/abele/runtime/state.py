@@ -1,6 +1,6 @@
 """The tensors that stay on the device between calls."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from abele.optim import scaling
 from abele.optim.plan import ROUNDING_KEY, Plan, state_slot, widened
 from abele.passes.collectives import REPLICA
 from abele.runtime.distributed import Place
+from abele.torch_compat.lending import LARGE, Loan
 
 _BUCKET_ELEMENTS = 1 << 22
 #: Accumulators start at multiples of this many elements, so that vector loads stay within cache lines.
@@ -28,7 +29,7 @@ class DeviceState:
     """
 
     def __init__(
-        self, first: Tensors, written: Iterable[str], config: StepConfig, place: Place, device: torch.device
+        self, first: Tensors, written: Iterable[str], config: StepConfig, place: Place, device: torch.device, lent: Collection[str],
     ) -> None:
         self.config, self.device = config, device
         #: The numbers of this process's replicas among all.
@@ -42,9 +43,15 @@ class DeviceState:
         for slots in self.replicas if config.accumulation > 1 else ():
             slots[ACCUMULATED] = torch.tensor(0, device=device)
         self.private = set(written)
+        #: The weights whose memory a tensor of the host's can share.
+        self.loans: dict[str, Loan] = {}
         for name, value in first.items():
-            for copy, part in zip(self.copies(name), self._parts(name, value), strict=True):
-                self.shared[STATE + copy] = part.detach().to(device, copy=True, memory_format=torch.contiguous_format)
+            if device.type == "cpu" and value.nbytes >= LARGE and name not in (*self.private, *config.state_groups):
+                self.loans[name] = Loan(value, name in lent)
+                self.shared[STATE + name] = self.loans[name].tensor
+            else:
+                for copy, part in zip(self.copies(name), self._parts(name, value.detach()), strict=True):
+                    self.shared[STATE + copy] = part.to(device, copy=True, memory_format=torch.contiguous_format)
             taken = set()
             for replica, slots in enumerate(self.replicas):
                 copy = self.copy_of(name, replica)
@@ -77,19 +84,23 @@ class DeviceState:
     def _parts(self, name: str, value: Tensor) -> Iterable[Tensor]:
         return value.unbind() if name in self.config.state_groups else [value]
 
-    def _joined(self, name: str, parts: list[Tensor]) -> Tensor:
-        return torch.stack(parts).cpu() if name in self.config.state_groups else parts[0].to("cpu", copy=True)
+    def _joined(self, name: str, parts: list[Tensor], copy: bool) -> Tensor:
+        return torch.stack(parts).cpu() if name in self.config.state_groups else parts[0].to("cpu", copy=copy)
 
-    def read(self, name: str, replica: int) -> Tensor:
+    def read(self, name: str, replica: int, copy: bool = True) -> Tensor:
+        """Without `copy` it may be the state's own tensor, to be read before the next call and never changed."""
         self._check_name(name)
         if name in self.config.state_groups:
-            return self._joined(name, [self.shared[STATE + copy] for copy in self.copies(name)])
-        return self._joined(name, [self.replicas[replica][STATE + name]])
+            return self._joined(name, [self.shared[STATE + each] for each in self.copies(name)], copy)
+        return self._joined(name, [self.replicas[replica][STATE + name]], copy)
 
     def write(self, values: Mapping[str, Tensor]) -> None:
         for name, value in values.items():
             self._check_name(name)
             _check_shape(repr(name), value, self.specs[name].shape)
+        values = {name: t for name, t in values.items() if name not in self.loans or not self.loans[name].is_in(t)}
+        for name in values.keys() & self.loans.keys():
+            self.loans[name].recall()
         for name, value in values.items():
             for copy, part in zip(self.copies(name), self._parts(name, value.detach()), strict=True):
                 self.shared[STATE + copy].copy_(part)
@@ -193,9 +204,9 @@ class DeviceState:
         slots[""] = {slot.removeprefix("optimizer/"): [slot] for slot in common}
         return {name: kinds for name, kinds in slots.items() if kinds}
 
-    def read_optimizer(self, all_steps: bool = False) -> dict[str, Tensors]:
+    def read_optimizer(self, all_steps: bool = False, copy: bool = True) -> dict[str, Tensors]:
         def value(name: str, kind: str, slots: list[str]) -> Tensor:
-            tensor = self._joined(name, [self.shared[slot] for slot in slots])
+            tensor = self._joined(name, [self.shared[slot] for slot in slots], copy)
             return tensor.float() if kind == "step" else tensor
 
         return {

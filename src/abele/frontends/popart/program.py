@@ -228,6 +228,7 @@ class Program:
             self.state | self.scalars,
             self.inputs,
             wants_grad=tuple(sources),
+            lent=() if self.optimizer else list(self.state),
         )
 
     def _forward(self, state: Tensors, inputs: Tensors, backward: bool) -> Result:

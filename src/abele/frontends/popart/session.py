@@ -167,7 +167,7 @@ class _Session:
             )
         engine = self._forward_engine = self._forward_engine or self._program.make_engine(backward=False)
         engine.configure(self._engine.settings)
-        engine.write_state(self._engine.read_state())
+        engine.write_state(self._engine.read_state(copy=False))
         stepio._run(engine, self._streams)
         self._engine.write_state(engine.read_state(engine.written))
 

@@ -24,11 +24,11 @@ class HostWeights:
         #: The weight and the kind of each tensor of optimizer state, by the tensor's name.
         self.owners: dict[str, tuple[str, str]] = {}
         first: Tensors = {}
-        for weight, kinds in self.engine.read_optimizer_state().items():
+        for weight, kinds in self.engine.state.read_optimizer(copy=False).items():
             for kind, value in kinds.items():
                 name = state_name(weight, kind, "Optimizer___")
                 self.owners[name] = weight, kind
-                first[name] = value if value.any() else value.new_zeros(()).expand(value.shape)
+                first[name] = value.clone() if value.any() else value.new_zeros(()).expand(value.shape)
         self.to_send = program.network.initializers | dict(sorted(first.items()))
         #: Accumulators are zero between runs, so they are saved as such and never loaded.
         self.accumulators = {state_name(weight, "accum"): weight for weight in self._accumulated()}

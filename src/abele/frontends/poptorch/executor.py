@@ -339,7 +339,7 @@ class PoplarExecutor(Timed, PrivateNames):
                 self._weights_version = self._ownership.version = self._ownership.version + 1
 
     def copyWeightsToHostIfNeeded(self) -> bool:
-        """Whether a copy was needed. It never is, since every training call ends with one."""
+        """Whether a copy was needed. It never is, since every training call leaves the trained values in the module."""
         return False
 
     def copyNamedBuffersToDevice(self) -> None:

@@ -26,10 +26,11 @@ from abele.frontends.poptorch.weights import Transient, weights_of
 from abele.ir import CHANGED, REBOUND, Grouping, Model, OutputMode, StepConfig, Tensors, TensorSpec
 from abele.ir.memory import copy_into
 from abele.ir.step import STATE
-from abele.optim import OptimizerSpec
+from abele.optim import HOST, OptimizerSpec
 from abele.runtime import Engine, distributed
 from abele.sdk.fates import nearest
 from abele.sdk.names import FINAL_LOSS_SCALE, UPDATED, watch_for
+from abele.torch_compat.lending import is_alone
 from abele.torch_compat.modules import copy_all
 
 ReplicaGroups = Mapping[str, tuple[enums.CommGroupType, int, enums.VariableRetrievalMode]]
@@ -59,6 +60,7 @@ class Program:
         start = time.perf_counter()
         self.module, self.options = module, options
         self.weights = weights_of(module)
+        lent = {name for name, weight in self.weights.items() if is_alone(weight.tensor)}
         self.arguments = arguments.without_values()
         specs = [_micro_batch(tensor, options) for tensor in arguments.tensors()]
         self.inputs = {input_name(index): spec for index, spec in enumerate(specs)}
@@ -81,7 +83,7 @@ class Program:
         self._settler = Settler(self.capture, self._host, self._host_state)
         self._note_layouts(arguments.tensors())
         self._take_example(arguments.tensors())
-        model = Model(self.capture, self._host_state(self.weights), self.inputs, settle=self._settler)
+        model = Model(self.capture, self._host_state(self.weights), self.inputs, settle=self._settler, lent=lent)
         config = dataclasses.replace(self._config(), settings=settings)
         if spec and config.distributed and options.Distributed.numProcesses != distributed.place().size:
             raise Error(
@@ -182,6 +184,10 @@ class Program:
             self._take_example(tensors)
             engine.trace_again()
             self._host.send(engine, self._host_state)
+        for name, loan in engine.state.loans.items() if engine.optimizer else ():
+            # A tensor that is no longer the module's must not be trained along with it.
+            if name not in self.weights or not loan.is_in(self.weights[name].tensor):
+                loan.recall()
         try:
             outputs = engine.run(inputs)
         finally:
@@ -240,7 +246,15 @@ class Program:
 
     def to_device(self, names: Iterable[str] | None = None) -> None:
         self._find_weights_again()
-        self.engine.write_state(self._host_state(self._engines(self.weights if names is None else names)))
+        names = self._engines(self.weights if names is None else names)
+        self.engine.write_state(self._host_state(names))
+        self._lend(names)
+
+    def _lend(self, names: list[str]) -> set[str]:
+        """Give the module the engine's values by sharing their memory. Gives the names for which that could be done."""
+        # An optimizer's own step writes the module's weights in every update.
+        loans = {} if (spec := self.engine.optimizer) and spec.rule == HOST else self.engine.state.loans
+        return {name for name in names if name in loans and loans[name].lend(self.weights[name].tensor)}
 
     def follow_the_host(self) -> None:
         """As `to_device`, but with no work for the weights that have not changed."""
@@ -263,7 +277,7 @@ class Program:
         self._copy_back(names, self._on_device(names)) if names else None
 
     def hand_back(self) -> None:
-        """Copy to the host what a call can have changed. This runs after every training call."""
+        """Give the host what a call can have changed. This runs after every training call."""
         owner, names, tensors = self._live
         if owner is not self.engine.state or self._groupings or not self.engine.traced:
             names = self._engines(self.engine.written)
@@ -280,6 +294,10 @@ class Program:
         return [grouped[name] if name in grouped else own[STATE + name] for name in names]
 
     def _copy_back(self, names: list[str], tensors: list[torch.Tensor]) -> None:
+        if self.engine.state.loans and (lent := self._lend(names)):
+            torch.autograd.graph.increment_version([self.weights[name].tensor for name in lent])
+            tensors = [tensor for name, tensor in zip(names, tensors, strict=True) if name not in lent]
+            names = [name for name in names if name not in lent]
         hosts = [self.weights[name].tensor for name in names]
         try:
             copy_all(hosts, tensors)

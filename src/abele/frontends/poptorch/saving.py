@@ -1,5 +1,7 @@
 """Executors in files. The engine's format holds the program; a pickle beside it holds the module, if asked for."""
 
+import functools
+import io
 import json
 import os
 import pickle
@@ -17,6 +19,7 @@ from abele.frontends.poptorch.log import logger
 from abele.frontends.poptorch.options import Options
 from abele.frontends.poptorch.settings import require
 from abele.runtime import distributed, saved
+from abele.torch_compat.lending import address, storage_from, storage_parts
 
 if TYPE_CHECKING:
     from abele.frontends.poptorch.executor import PoplarExecutor
@@ -30,10 +33,11 @@ def save(executor: "PoplarExecutor", filename: str | os.PathLike[str], export_mo
         path /= "model.poptorch"
         logger.warning("save(): %s is a directory, saving model to %s", filename, path)
     require(not path.parent.is_file(), f"Destination folder {path.parent} is not a directory.")
-    blobs = {}
+    stream = io.BytesIO()
+    pickler = _Pickler(stream)
     if export_model:
         try:
-            blobs["executor"] = pickle.dumps((executor, program.arguments))
+            pickler.dump((executor, program.arguments))
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise Error(f"The model cannot be pickled ({error}). Save it with export_model=False.") from error
     try:
@@ -42,7 +46,35 @@ def save(executor: "PoplarExecutor", filename: str | os.PathLike[str], export_mo
         arguments = None
     path.parent.mkdir(parents=True, exist_ok=True)
     metadata = {"training": executor._training, "arguments": arguments, "keep_rng": keep_rng}
-    saved.save(path, program.engine, _KIND, metadata, blobs)
+    blobs = {"executor": stream.getvalue()} if export_model else {}
+    saved.save(path, program.engine, _KIND, metadata, blobs, pickler.storages)
+
+
+class _Pickler(pickle.Pickler):
+    """Leaves out the memory of large tensors, which goes to the file from where it lies."""
+
+    def __init__(self, stream: io.BytesIO) -> None:
+        super().__init__(stream)
+        self.storages: list[torch.Tensor] = []
+        self._numbers: dict[tuple[int, int], int] = {}
+
+    def persistent_id(self, value: Any) -> Any:
+        if (parts := storage_parts(value)) is None:
+            return None
+        memory, dtype = parts
+        number = self._numbers.setdefault((address(memory), len(memory)), len(self.storages))
+        self.storages += [memory] * (number == len(self.storages))
+        return number, dtype
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: saved.Saved) -> None:
+        super().__init__(io.BytesIO(file.blobs["executor"]))
+        self._storage = functools.cache(file.storage)
+
+    def persistent_load(self, key: Any) -> Any:
+        number, dtype = key
+        return storage_from(self._storage(number), dtype)
 
 
 def load(filename: str | os.PathLike[str], edit_opts_fn: Callable[[Options], None] | None = None) -> "PoplarExecutor":
@@ -59,7 +91,7 @@ def load(filename: str | os.PathLike[str], edit_opts_fn: Callable[[Options], Non
         f"{filename} was created with 'export_model=False', so it holds no module. Wrap the module with "
         "poptorch.inferenceModel or poptorch.trainingModel, and call loadExecutable on that.",
     )
-    executor, arguments = pickle.loads(file.blobs["executor"])
+    executor, arguments = _Unpickler(file).load()
     options = executor._options
     options._unfreeze()
     options.deleteIfExists("ipu_version")

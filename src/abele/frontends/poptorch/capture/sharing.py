@@ -6,6 +6,7 @@ from typing import TypeVar
 import torch
 
 from abele.ir.memory import Block, View
+from abele.torch_compat.lending import address
 
 Key = TypeVar("Key")
 
@@ -13,7 +14,7 @@ Key = TypeVar("Key")
 def overlapping(tensors: Mapping[Key, torch.Tensor]) -> list[list[Key]]:
     """The groups of two or more whose ranges of memory meet."""
     spans = [
-        (tensor.data_ptr(), tensor.data_ptr() + _view(tensor, 0).end * tensor.element_size(), key)
+        (address(tensor), address(tensor) + _view(tensor, 0).end * tensor.element_size(), key)
         for key, tensor in tensors.items()
         if _has_memory(tensor)
     ]
@@ -39,8 +40,8 @@ def blocks_of(tensors: Mapping[str, torch.Tensor], shared: bool = True, expanded
             groups += [[name]] * (expanded or 0 not in tensor.stride())
     blocks: list[Block] = []
     for group in groups:
-        start = min(tensors[name].data_ptr() for name in group)
-        offsets = {name: (tensors[name].data_ptr() - start) // tensors[name].element_size() for name in group}
+        start = min(address(tensors[name]) for name in group)
+        offsets = {name: (address(tensors[name]) - start) // tensors[name].element_size() for name in group}
         blocks.append({name: _view(tensors[name], offset) for name, offset in offsets.items()})
     return blocks
 

@@ -1,0 +1,164 @@
+"""A module and its compiled model share the memory of large weights, and neither can tell."""
+
+import copy
+import gc
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.testing import assert_close
+
+import abele
+import poptorch
+from abele.torch_compat import lending
+
+WIDTH = 192
+X = torch.linspace(-1, 1, 4 * WIDTH).view(4, WIDTH).sin()
+
+
+class Net(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH))
+
+    def forward(self, x):
+        return poptorch.identity_loss((super().forward(x) - x) ** 2, "mean")
+
+
+class Outer(nn.Module):
+    """Another owner of the same weights, whose executors know nothing of the inner module's."""
+
+    def __init__(self, net):
+        super().__init__()
+        self.net = net
+
+    def forward(self, x):
+        return self.net(x)
+
+
+def trainer_of(net):
+    return poptorch.trainingModel(net, optimizer=poptorch.optim.SGD(net.parameters(), lr=1.0))
+
+
+def step(net):
+    gradients = torch.autograd.grad(loss := net(X), list(net.parameters()))
+    for weight, gradient in zip(net.parameters(), gradients, strict=True):
+        weight.data -= gradient
+    return loss.detach()
+
+
+def shares(model):
+    held = model._abele_engine().state.shared
+    return all(lending.address(model.model[i].weight) == held[f"state/{i}.weight"].data_ptr() for i in (0, 2))
+
+
+def test_training_keeps_one_copy_through_reads_and_checkpoints(backend, tmp_path):
+    net = Net()
+    twin, first, model = copy.deepcopy(net), lending.address(net[0].weight), trainer_of(net)
+    model.compile(X)
+    assert shares(model) and lending.address(net[0].weight) == first
+    for look in (lambda: net(X), lambda: torch.save(net.state_dict(), tmp_path / "a"), lambda: copy.deepcopy(net)):
+        look()
+        assert_close(model(X), step(twin))
+        assert shares(model)
+        assert_close(net.state_dict(), twin.state_dict())
+    del model
+    gc.collect()
+    assert_close(step(net), step(twin))
+
+
+def test_inference_keeps_one_copy_and_its_snapshot(backend):
+    net = Net()
+    model, before = abele.configure(poptorch.inferenceModel(net), shapes=2), net(X).detach()
+    model(X), model(X[:2])
+    assert shares(model)
+    net[0].weight.data.mul_(2)
+    assert_close(model(X), before)
+    model.copyWeightsToDevice()
+    assert_close([model(X), model(X[:2])], [net(X), net(X[:2])])
+    assert shares(model)
+
+
+@pytest.mark.parametrize("view", [torch.Tensor.numpy, np.from_dlpack, torch.Tensor.share_memory_, torch.Tensor.t])
+@pytest.mark.parametrize("calls", [0, 1])
+def test_another_view_of_a_weight_goes_on_following_it(view, calls):
+    net = Net()
+    twin, model = copy.deepcopy(net), trainer_of(net)
+    for _ in range(calls):
+        model(X), step(twin)
+    seen = view(net[0].weight.detach())
+    for _ in range(2):
+        model(X), step(twin)
+        assert_close(seen, view(twin[0].weight.detach()))
+
+
+def test_training_invalidates_an_eager_graph():
+    net = Net()
+    model = trainer_of(net)
+    model(X)
+    loss = net(X)
+    model(X)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@given(st.lists(st.sampled_from("train train infer edit rebind swap send fetch sync back destroy".split()), max_size=12))
+def test_any_history_is_as_with_copies(actions):
+    def history(large):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("ABELE_BACKEND", "replay")
+            patch.setattr("abele.runtime.state.LARGE", large)
+            torch.manual_seed(0)
+            net, seen = Net(), []
+            trainer, other, old = trainer_of(net), poptorch.inferenceModel(Outer(net)), []
+            for action in ["infer", "train", *actions, "train", "infer"]:
+                first, last = net[0].weight, net[2].weight
+                if action in ("train", "infer"):
+                    seen.append((trainer if action == "train" else other)(X))
+                elif action == "edit":
+                    first.data[3] += 0.1
+                elif action == "rebind":
+                    old.append(first.data)
+                    first.data = first.data * 0.9
+                elif action == "swap":
+                    first.data, last.data = last.data, first.data
+                elif action in ("sync", "back"):
+                    other.copyWeightsToDevice() if action == "sync" else other.copyWeightsToHost()
+                elif trainer.isCompiled():
+                    {"send": trainer.copyWeightsToDevice, "fetch": trainer.copyWeightsToHost, "destroy": trainer.destroy}[
+                        action
+                    ]()
+                seen += [tensor.detach().clone() for tensor in (first, last, *old)]
+            return seen
+
+    assert_close(history(lending.LARGE), history(2**60), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_saving_streams_and_stores_shared_weights_once(tmp_path, dtype):
+    net = nn.Sequential(nn.Linear(WIDTH, 8000), nn.Linear(8000, WIDTH)).to(dtype)
+    model, size = poptorch.inferenceModel(net), sum(weight.nbytes for weight in net.parameters())
+    expected = model(X.to(dtype))
+    tracemalloc.start()
+    model.save(tmp_path / "model")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < size / 4 and (tmp_path / "model").stat().st_size < 1.1 * size
+    loaded = poptorch.load(tmp_path / "model")
+    assert_close([loaded(X.to(dtype)), loaded.model.state_dict()], [expected, net.state_dict()], rtol=0, atol=0)
+
+
+def test_a_module_that_has_left_the_device_behind_is_saved_as_it_is(tmp_path):
+    net = Net()
+    twin, model = copy.deepcopy(net), trainer_of(net)
+    model(X), step(twin)
+    net[0].weight.data.zero_()
+    model.save(tmp_path / "model")
+    loaded = poptorch.load(tmp_path / "model")
+    assert not loaded.model[0].weight.any()
+    assert_close(loaded(X), step(twin))
+    assert_close(loaded.model.state_dict(), twin.state_dict())
+    assert shares(loaded)
