@@ -15,6 +15,7 @@ from abele.onnx.constraints import enforce
 from abele.onnx.files import checked_shape, onnx_dtype, to_numpy
 from abele.onnx.graph import Graph, Node, Parser, parameter_name
 from abele.onnx.registry import LAST_POPART_OPSET, ONNX, Rule, Unknown, Verbatim, find_schema
+from abele.ops.recomputation import checkpoint
 from abele.ops.updates import holding
 from abele.trace import constant_value, is_tracing, untraced
 
@@ -58,12 +59,22 @@ class Run:
         self.constants[id(value)] = value
         return value
 
-    def nodes(self, nodes: Iterable[Node], scope: MutableMapping[str, Value], watch: Collection[str] = ()) -> None:
+    def nodes(self, nodes: Iterable[Node], scope: MutableMapping[str, Value], watch: Collection[str] = (), kept: Collection[str] = ()) -> None:
         for node in nodes:
             results = self.node(node, [scope[name] if name else None for name in node.inputs], scope)
             for name, value in zip(node.outputs, results, strict=False):
                 if name:
+                    value = self.kept(value) if name in kept else value
                     scope[name] = self.watched(value) if name in watch else value
+
+    def kept(self, value: Value) -> Value:
+        """The same tensor, as one that recomputation starts from."""
+        if not isinstance(value, torch.Tensor) or not value.requires_grad:
+            return value
+        marked = checkpoint(value)
+        if id(value) in self.origins:
+            self.origins[id(marked)] = self.origins[id(value)][0], marked
+        return self.alias(marked, value)
 
     def watched(self, value: Value) -> Value:
         """The same tensor as a node of its own for autograd, whose gradient can then be asked for."""

@@ -108,10 +108,12 @@ class Network:
         wanted: Iterable[str],
         settings: Settings = Settings(),  # noqa: B008 (it is frozen)
         watch: Collection[str] = (),
+        checkpoints: Collection[str] = (),
     ) -> Evaluation:
         """Compute `wanted` from the inputs and variables in `values`. Any other initializer is a constant.
 
-        The gradient of a tensor in `watch` can be asked for afterwards.
+        The gradient of a tensor in `watch` can be asked for afterwards. What leads up to `checkpoints` is computed
+        again in the backward pass.
         """
         watch = frozenset(watch)
         wanted = {*wanted, *watch}
@@ -127,7 +129,7 @@ class Network:
         for name in watch.intersection(scope):
             if not scope[name].requires_grad:
                 scope[name] = run.watched(scope[name])
-        run.nodes(nodes, scope, watch)
+        run.nodes(nodes, scope, watch, checkpoints)
         for name in wanted:
             if not isinstance(scope[name], torch.Tensor):
                 raise AbeleError(f"'{name}' is a sequence or an optional, but only tensors can leave a model.")

@@ -36,6 +36,11 @@ _HONOURED = [
     honoured("enableDistributedReplicatedGraphs", False, "There are more replicas in other processes."),
     honoured("globalReplicationFactor", 1, "Replicas in all processes."),
     honoured("globalReplicaOffset", 0, "The index of this process's first replica."),
+    honoured(
+        "autoRecomputation",
+        enums.RecomputationType.NoRecompute,
+        "A session's backward pass computes activations again, to save memory. PopTorch goes by its checkpoints alone.",
+    ),
     honoured("constantWeights", True, "An inference session refuses new weights."),
     honoured("compileEngine", True, "If false, the session is checked but cannot run."),
     honoured("enableEngineCaching", False, "Native code is kept in `cachePath`. `POPART_CACHE_DIR` sets both."),
@@ -87,14 +92,13 @@ _INERT_WITH_NOTE = [
     inert("updatableNamedBuffers", [], "`writeWeights` and `weightsFromHost` can update any buffer."),
 ]
 
-#: These only placed, scheduled, inspected or recomputed work on an IPU.
+#: These only placed, scheduled or inspected work on an IPU.
 _INERT = {
     "accumulateOuterFragmentSettings.excludedVirtualGraphs": [],
     "accumulateOuterFragmentSettings.schedule": enums.AccumulateOuterFragmentSchedule.Serial,
     "accumulatorTensorLocationSettings": None,
     "activationTensorLocationSettings": None,
     "aliasZeroCopy": False,
-    "autoRecomputation": enums.RecomputationType.NoRecompute,
     "autodiffSettings.stitchStrategy": enums.AutodiffStitchStrategy.RecomputeAllNonInputs,
     "batchSerializationSettings.factor": 0,
     "batchSerializationSettings.concatOnVirtualGraphChange": True,

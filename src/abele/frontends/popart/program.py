@@ -10,7 +10,7 @@ import onnx
 import torch
 
 from abele.errors import AbeleError, Untraceable
-from abele.frontends.popart import checks, names, replicas
+from abele.frontends.popart import checks, names, recomputation, replicas
 from abele.frontends.popart.dataflow import DataFlow, InputShapeInfo
 from abele.frontends.popart.errors import popart_exception
 from abele.frontends.popart.hyperparameters import hyperparameter
@@ -235,10 +235,11 @@ class Program:
         settings = Settings(bool(self.optimizer), self.total_replicas, self.options.groupNormStridedChannelGrouping)
         given = inputs | {name: state[name] for name in self.state}
         gradients = self.gradients if backward else {}
+        wanted = [*self.values.values(), *filter(None, [self.loss])]
+        to_loss = [node for node in self.nodes if backward and not self._to_loss.isdisjoint(node.outputs)]
+        kept = recomputation.checkpoints(to_loss, self.options)
         try:
-            tensors, updates = self.network.evaluate(
-                given, [*self.values.values(), *filter(None, [self.loss])], settings, set(gradients.values())
-            )
+            tensors, updates = self.network.evaluate(given, wanted, settings, set(gradients.values()), kept)
         except Untraceable as cause:
             raise AbeleError(
                 f"A session needs every shape before it runs, but here one depends on data: {cause}"
