@@ -26,7 +26,9 @@ from abele.errors import AbeleError
     ],
 )
 def test_the_quota_of_either_kind_of_control_group(tmp_path, groups, files, expected):
-    files = {f"sys/fs/cgroup/{name}": text for name, text in (files | {"cpu,cpuacct/cpu.cfs_period_us": "100000"}).items()}
+    files = {
+        f"sys/fs/cgroup/{name}": text for name, text in (files | {"cpu,cpuacct/cpu.cfs_period_us": "100000"}).items()
+    }
     for name, text in (files | {"proc/self/cgroup": groups}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")

@@ -51,7 +51,7 @@ def by_autograd():
     ("backend", "settings"),
     [
         ("replay", {"mode": Mode.Standard}),
-        ("replay", {"mode": Mode.NormOnly}),
+        ("native", {"mode": Mode.NormOnly}),
         ("replay", {"mode": Mode.RecomputeAll, "marked": True}),
         ("replay", {"manual": True}),
         ("native", {"mode": Mode.Standard}),

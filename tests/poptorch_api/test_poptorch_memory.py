@@ -16,6 +16,7 @@ import abele
 import poptorch
 from abele.torch_compat import lending
 
+ACTIONS = ["train", "train", "infer", "edit", "rebind", "swap", "send", "fetch", "sync", "back", "destroy"]
 WIDTH = 192
 X = torch.linspace(-1, 1, 4 * WIDTH).view(4, WIDTH).sin()
 
@@ -105,7 +106,7 @@ def test_training_invalidates_an_eager_graph():
         loss.backward()
 
 
-@given(st.lists(st.sampled_from("train train infer edit rebind swap send fetch sync back destroy".split()), max_size=12))
+@given(st.lists(st.sampled_from(ACTIONS), max_size=12))
 def test_any_history_is_as_with_copies(actions):
     def history(large):
         with pytest.MonkeyPatch.context() as patch:
@@ -128,9 +129,11 @@ def test_any_history_is_as_with_copies(actions):
                 elif action in ("sync", "back"):
                     other.copyWeightsToDevice() if action == "sync" else other.copyWeightsToHost()
                 elif trainer.isCompiled():
-                    {"send": trainer.copyWeightsToDevice, "fetch": trainer.copyWeightsToHost, "destroy": trainer.destroy}[
-                        action
-                    ]()
+                    {
+                        "send": trainer.copyWeightsToDevice,
+                        "fetch": trainer.copyWeightsToHost,
+                        "destroy": trainer.destroy,
+                    }[action]()
                 seen += [tensor.detach().clone() for tensor in (first, last, *old)]
             return seen
 
@@ -162,3 +165,16 @@ def test_a_module_that_has_left_the_device_behind_is_saved_as_it_is(tmp_path):
     assert_close(loaded(X), step(twin))
     assert_close(loaded.model.state_dict(), twin.state_dict())
     assert shares(loaded)
+
+
+def test_shapes_and_replicas_share_packed_weights(monkeypatch):
+    monkeypatch.setenv("ABELE_BACKEND", "native")
+    net, size = nn.Linear(512, 768, bias=False), 512 * 768 * 4
+    model = abele.configure(poptorch.inferenceModel(net, poptorch.Options().replicationFactor(2)), shapes=2)
+    held = []
+    for rows in (60, 120, 60):
+        net.weight.data.neg_()
+        model.isCompiled() and model.copyWeightsToDevice()
+        assert_close(model(x := torch.randn(2 * rows, 512)), net(x), rtol=1e-4, atol=1e-4)
+        held.append(abele.report(model).memory["native scratch"] // size)
+    assert held == [1, 0, 1]

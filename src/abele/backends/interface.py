@@ -32,6 +32,9 @@ class Part:
     bytes: int = 0
     runs: int = 0
     seconds: float = 0.0
+    #: Into how many tasks it is cut, and the most threads that share them.
+    tasks: int = 1
+    threads: int = 1
 
 
 class Event(NamedTuple):

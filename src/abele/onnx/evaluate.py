@@ -59,7 +59,13 @@ class Run:
         self.constants[id(value)] = value
         return value
 
-    def nodes(self, nodes: Iterable[Node], scope: MutableMapping[str, Value], watch: Collection[str] = (), kept: Collection[str] = ()) -> None:
+    def nodes(
+        self,
+        nodes: Iterable[Node],
+        scope: MutableMapping[str, Value],
+        watch: Collection[str] = (),
+        kept: Collection[str] = (),
+    ) -> None:
         for node in nodes:
             results = self.node(node, [scope[name] if name else None for name in node.inputs], scope)
             for name, value in zip(node.outputs, results, strict=False):

@@ -72,7 +72,9 @@ def save(
             "optimizer": engine.optimizer and engine.optimizer.to_json(),
             "state": store_all(engine.read_state(copy=False)),
             "replica_state": [store_all(own) for own in engine.state.read_private()],
-            "optimizer_state": {name: store_all(kinds) for name, kinds in engine.state.read_optimizer(copy=False).items()},
+            "optimizer_state": {
+                name: store_all(kinds) for name, kinds in engine.state.read_optimizer(copy=False).items()
+            },
             "random_state": store(engine.read_random_state()),
             "micro_batches": engine.variant.micro_batches,
             "metadata": metadata,

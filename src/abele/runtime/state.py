@@ -29,7 +29,13 @@ class DeviceState:
     """
 
     def __init__(
-        self, first: Tensors, written: Iterable[str], config: StepConfig, place: Place, device: torch.device, lent: Collection[str],
+        self,
+        first: Tensors,
+        written: Iterable[str],
+        config: StepConfig,
+        place: Place,
+        device: torch.device,
+        lent: Collection[str],
     ) -> None:
         self.config, self.device = config, device
         #: The numbers of this process's replicas among all.

@@ -3,14 +3,14 @@
 import ctypes
 import enum
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from abele.backends.native import cores, memory
-from abele.backends.native.emit import Emitted
-from abele.backends.native.kernel import Dense, Guard, HostCall, Journal, Kernel
+from abele.backends.native import cores, memory, packed
+from abele.backends.native.emit import Emitted, Source
+from abele.backends.native.kernel import Dense, Guard, HostCall, Journal
 from abele.backends.native.scalar import Buffer
 from abele.backends.native.units import KEPT, SCRATCH, SET_UP, Body, Choice, Loop, Region, Unit
 from abele.errors import AbeleError
@@ -28,8 +28,12 @@ class Code(NamedTuple):
     """A unit with its regions, compiled."""
 
     unit: Unit
-    emitted: Mapping[Kernel, Emitted]
+    #: A long routine has a `Launch` in place of each kernel.
+    emitted: Mapping[Any, Emitted]
+    recipes: Mapping[Buffer, packed.Recipe]
     library: ctypes.CDLL
+    #: Gives the unit with its kernels, and their source.
+    in_full: Callable[[], tuple[Unit, Source]]
 
 
 class Callback(NamedTuple):
@@ -53,10 +57,12 @@ class Assembler:
         self.registers: list[int] = []
         #: What Python must do where the driver stops at a row. At any other it goes on.
         self.stops: dict[int, Guard | Callback | Work | None] = {}
-        self.kernels: dict[int, Kernel] = {}
+        self.kernels: dict[int, Any] = {}
         self.undo: list[Undo] = []
         #: The memory that the registers point to.
         self.blocks: list[torch.Tensor] = []
+        #: How many bytes of the units' own blocks are never touched, because another program has their contents.
+        self.borrowed = 0
         self.temporaries: Tensors = {}
         #: For each `Timed` region, its seconds and when it last began.
         self.clocks: Tensors = {}
@@ -67,7 +73,7 @@ class Assembler:
         #: The register of each stream's address. The next holds the bytes from row to row.
         self.streams = {name: [self._register(0), self._register(0)][0] for name in program.streams}
 
-        self._entries = {routine: self._subroutine(*each) for routine, each in code.items()}
+        self._entries = {routine: self._subroutine(each) for routine, each in code.items()}
         self.set_up = len(self.rows)
         for each in code.values():
             self._steps(each.unit, each.unit.set_up, each)
@@ -158,12 +164,14 @@ class Assembler:
             self.temporaries[name] = torch.zeros(shape, dtype=buffer.dtype)
         return self.temporaries[name]
 
-    def _subroutine(self, unit: Unit, *rest: Any) -> tuple[int, int, list[str]]:
+    def _subroutine(self, code: Code) -> tuple[int, int, list[str]]:
         """Gives its first row, the register for the way back, and the slots that each caller must point to."""
+        unit = code.unit
         places, specs, moving = self._places_of(unit), unit.routine.specs, []
         for which in (SCRATCH, KEPT):
             self.blocks.append(memory.allocate(unit.arenas[which].size))
             self.registers[places[which]] = self.blocks[-1].data_ptr()
+        kept = self.blocks[-1]
         self.set_up_blocks += [(places[SET_UP], unit.arenas[SET_UP].size)] * bool(unit.set_up)
         runs = [run for run in self._runs if run.routine is unit.routine]
         for slot, buffer in unit.slots.items():
@@ -173,8 +181,13 @@ class Assembler:
             elif isinstance(ref, str):
                 address = self._tensor(ref, buffer, specs[slot].shape).data_ptr()
                 self.registers[places[buffer] if buffer in places else self._register(0)] = address
+        for buffer, recipe in code.recipes.items():
+            own = kept[unit.arenas[KEPT].offsets[buffer] :][: buffer.nbytes]
+            found = packed.shared(recipe, lambda slot: self.registers[places[unit.slots[slot]]], own)
+            places[buffer] = self._pointer(found)
+            self.borrowed += buffer.nbytes * (found is not own)
         start, back = len(self.rows), self._register(0)
-        self._steps(unit, unit.main, Code(unit, *rest))
+        self._steps(unit, unit.main, code)
         self._row(Op.RETURN, back)
         return start, back, moving
 
@@ -213,12 +226,12 @@ class Assembler:
         return {buffer: self._address(unit, buffer) for buffer in (*step.reads, *step.writes)}
 
     def _steps(self, unit: Unit, steps: Sequence[Any], code: Code) -> None:
-        shared = [code.emitted[step].parts > 0 if isinstance(step, Kernel) else True for step in steps]
+        shared = [code.emitted[step].parts > 0 if step in code.emitted else True for step in steps]
         offsets = unit.arenas[SCRATCH if steps is unit.main else SET_UP].offsets
         written: dict[Buffer, int] = {}
         for position, (step, wait) in enumerate(zip(steps, memory.waits(steps, shared, offsets), strict=True)):
             wait = wait or not position
-            if isinstance(step, Kernel):
+            if step in code.emitted:
                 symbol, buffers, tasks, parts, cycles = code.emitted[step]
                 function = ctypes.cast(code.library[symbol], ctypes.c_void_p).value or 0
                 row = self._row(Op.KERNEL, function, tasks, parts, len(self.arguments), len(buffers), wait)

@@ -1,16 +1,18 @@
 """Keeps compiled libraries on disk, where only this user can change them.
 
 An entry is a shared library followed by the SHA-256 of its key and bytes. It is named for its source, which holds the
-whole graph, and for the compiler, its flags and the CPU's features.
+whole graph, and for the compiler, its flags and the CPU's features. A plan (see `plans.py`) is sealed in the same way,
+and starts with the name of its library.
 """
 
 import contextlib
 import ctypes
+import functools
 import hashlib
 import os
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import platformdirs
@@ -26,18 +28,41 @@ def default_folder() -> Path:
     return Path(os.environ.get("ABELE_CACHE_DIR") or platformdirs.user_cache_dir("abele"))
 
 
-def library(source: str, folder: Path | None, flags: Sequence[str] = ()) -> ctypes.CDLL:
-    parts = (source, toolchain.identity(toolchain.compiler()), *toolchain.FLAGS, *flags)
-    name = hashlib.sha256("\0".join(parts).encode()).hexdigest() + ".so"
+def _name(*parts: str) -> str:
+    parts = (*parts[:1], toolchain.identity(toolchain.compiler()), *toolchain.FLAGS, *parts[1:])
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()
+
+
+def library(
+    source: str, folder: Path | None, flags: Sequence[str] = (), build: Callable[[Path], None] | None = None
+) -> ctypes.CDLL:
+    """`build` writes the library of this source, if the caller has begun on it."""
+    name = _name(source, *flags) + ".so"
+    build = build or functools.partial(toolchain.build, source, flags)
     try:
         try:
-            return _load(_private(folder or default_folder()) / name, source, flags)
+            return _load(_private(folder or default_folder()) / name, build)
         except OSError as error:
             warnings.warn(f"Abele cannot use its cache, so it compiles afresh: {error}", stacklevel=2)
         with tempfile.TemporaryDirectory(prefix="abele-") as temporary:
-            return _load(Path(temporary) / name, source, flags)
+            return _load(Path(temporary) / name, build)
     except OSError as error:
         raise CompileError(f"Compiled code could not be stored and loaded: {error}") from error
+
+
+def find_plan(key: str, folder: Path | None) -> tuple[bytes, ctypes.CDLL] | None:
+    with contextlib.suppress(OSError):
+        entry = _private(folder or default_folder()) / f"{_name(key)}.plan"
+        name, _, plan = _read(entry).partition(b"\n")
+        if plan and _read(code := entry.with_name(name.decode())):
+            return plan, ctypes.CDLL(str(code))
+    return None
+
+
+def keep_plan(key: str, plan: bytes, source: str, folder: Path | None) -> None:
+    with contextlib.suppress(OSError):  # `library` has warned of a cache that cannot be used.
+        entry = _private(folder or default_folder()) / f"{_name(key)}.plan"
+        _write(entry, lambda path: path.write_bytes(f"{_name(source)}.so\n".encode() + plan))
 
 
 def _private(parent: Path) -> Path:
@@ -53,24 +78,33 @@ def _seal(entry: Path, code: bytes) -> bytes:
     return code + hashlib.sha256(entry.name.encode() + code).digest()
 
 
-def _load(entry: Path, source: str, flags: Sequence[str]) -> ctypes.CDLL:
+def _read(entry: Path) -> bytes:
+    """Nothing, unless the entry is whole."""
     stored = entry.read_bytes() if entry.exists() else b""
-    if stored == _seal(entry, stored[:-32]):
-        with contextlib.suppress(OSError):  # A cache may be read-only.
-            entry.touch()
-    else:
-        with tempfile.TemporaryDirectory(dir=entry.parent) as temporary:
-            built = Path(temporary) / entry.name
-            toolchain.build(source, flags, built)
-            built.write_bytes(_seal(entry, built.read_bytes()))
-            built.chmod(0o700)
-            built.replace(entry)
-        _prune(entry.parent)
+    if stored != _seal(entry, stored[:-32]):
+        return b""
+    with contextlib.suppress(OSError):  # A cache may be read-only.
+        entry.touch()
+    return stored[:-32]
+
+
+def _write(entry: Path, make: Callable[[Path], object]) -> None:
+    with tempfile.TemporaryDirectory(dir=entry.parent) as temporary:
+        make(made := Path(temporary) / entry.name)
+        made.write_bytes(_seal(entry, made.read_bytes()))
+        made.chmod(0o700)
+        made.replace(entry)
+    _prune(entry.parent)
+
+
+def _load(entry: Path, build: Callable[[Path], None]) -> ctypes.CDLL:
+    if not _read(entry):
+        _write(entry, build)
     return ctypes.CDLL(str(entry))
 
 
 def _prune(folder: Path) -> None:
-    entries = list(folder.glob("*.so"))
+    entries = [*folder.glob("*.so"), *folder.glob("*.plan")]
     if len(entries) > _MOST_ENTRIES:
         with contextlib.suppress(FileNotFoundError):  # Another process is pruning too.
             for entry in sorted(entries, key=lambda path: path.stat().st_mtime)[: -_MOST_ENTRIES // 2]:

@@ -1,14 +1,19 @@
 """Takes each routine of a program through every stage, from ATen to a loaded library."""
 
+import contextlib
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
 from tqdm import tqdm
 
 from abele.backends.interface import Options
-from abele.backends.native import cache, target
+from abele.backends.native import cache, packed, plans, target, toolchain
 from abele.backends.native.assembler import Code
 from abele.backends.native.emit import Source
 from abele.backends.native.estimate import estimate
 from abele.backends.native.executable import Executable, driver
-from abele.backends.native.listing import listing
 from abele.backends.native.units import Unit
 from abele.collector import collector_paused
 from abele.ir import Routine
@@ -17,35 +22,71 @@ from abele.ir.program import Program, Run, statements
 _LONG_SECONDS = 2
 
 
+class _Settings(NamedTuple):
+    """All that the stages are given beside the routine."""
+
+    streamed: list[str]
+    frozen: list[str]
+    machine: target.Target
+    fuses: bool
+
+
 @collector_paused()
 def compile_for_cpu(program: Program, options: Options) -> Executable:
-    driver(options.cache_dir)
-    routines, machine = program.routines, target.host()
+    routines = program.routines
     # Tqdm shows the bar only on a terminal.
     shown = options.progress and sum(estimate(routine)[0] for routine in routines) > _LONG_SECONDS
     style = {"leave": False, "mininterval": 0, "bar_format": "{l_bar}{bar}| {elapsed}"}
-    code, stages = {}, dict[str, str]()
-    with tqdm(desc="Graph compilation", total=10 * len(routines), disable=None if shown else True, **style) as bar:
+    toolchain.identity(toolchain.compiler())  # Without a compiler, fail before any work.
+    with contextlib.ExitStack() as stack:
+        loading = stack.enter_context(ThreadPoolExecutor(1)).submit(driver, options.cache_dir)
+        bar = stack.enter_context(
+            tqdm(desc="Graph compilation", total=3 * len(routines), disable=None if shown else True, **style)
+        )
+        started, code = {}, {}
         for routine in routines:
-            unit = _unit(program, routine, machine)
+            build = stack.enter_context(toolchain.Build())
+            started[routine] = _start(routine, _settings(program, routine), build, options)
             bar.update(2)
-            runs = dict(unit.kernels())
-            source = Source(machine, list(runs), runs)
+        for routine, finish in started.items():
+            code[routine] = finish()
             bar.update(1)
-            library = cache.library(source.prelude() + source.functions(), options.cache_dir)
-            bar.update(7)
-            code[routine] = Code(unit, source.emitted, library)
-            texts = {"merge": str(routine), "schedule": listing(unit.steps), "C++": source.functions()}
-            for name, text in texts.items():
-                key = f"{routine.name}: {name}"
-                stages[key] = f"{stages[key]}\n\n{text}" if key in stages else text
-    return Executable(program, code, options, stages)
+        loading.result()
+    return Executable(program, code, options)
 
 
-def _unit(program: Program, routine: Routine, machine: target.Target) -> Unit:
+def _settings(program: Program, routine: Routine) -> _Settings:
     runs = [run for run in statements(program.body) if isinstance(run, Run) and run.routine is routine]
     refs = {slot: {run.ref(slot) for run in runs} for slot in routine.specs}
     both = set(routine.reads).intersection(routine.writes)
-    streamed = {slot for slot, own in refs.items() if slot not in both and program.state.keys().isdisjoint(own)}
-    frozen = {slot for slot, own in refs.items() if len(own) == 1 and own <= program.frozen}
-    return Unit(routine, streamed, frozen, machine, program.fuse)
+    streamed = [slot for slot, own in refs.items() if slot not in both and program.state.keys().isdisjoint(own)]
+    frozen = [slot for slot, own in refs.items() if len(own) == 1 and own <= program.frozen]
+    return _Settings(streamed, frozen, target.host(), program.fuse)
+
+
+@collector_paused()
+def _written(routine: Routine, settings: _Settings, take: Any = None) -> tuple[Unit, Source]:
+    unit = Unit(routine, set(settings.streamed), set(settings.frozen), settings.machine, settings.fuses)
+    runs = dict(unit.kernels())
+    return unit, Source(settings.machine, list(runs), runs, take)
+
+
+def _start(routine: Routine, settings: _Settings, build: toolchain.Build, options: Options) -> Callable[[], Code]:
+    """Runs the stages in Python, while the compiler works on what they have written. The result waits for it."""
+    folder, key = options.cache_dir, plans.key(routine, settings)
+    again = functools.cache(functools.partial(_written, routine, settings))
+    if key and (found := cache.find_plan(key, folder)):
+        data, library = found
+        return lambda: Code(*plans.loads(data, routine), library, again)
+    unit, source = _written(routine, settings, build.add)
+    plan = unit, source.emitted, packed.recipes(unit, source)
+    text, stored = source.prelude() + source.functions(), key and plans.dumps(plan, routine)
+
+    def finish() -> Code:
+        library = cache.library(text, folder, build=lambda path: build.finish(source.rest(), path))
+        if not key or not stored:
+            return Code(*plan, library, lambda: (unit, source))
+        cache.keep_plan(key, stored, text, folder)
+        return Code(*plans.loads(stored, routine), library, again)  # This holds far less memory than its kernels.
+
+    return finish

@@ -1,6 +1,7 @@
 """A compiled program: running the driver on it, and doing what it comes back to Python for."""
 
 import ctypes
+import dataclasses
 import functools
 import itertools
 import math
@@ -20,7 +21,7 @@ from abele.backends.interrupts import InterruptGuard
 from abele.backends.native import cache, cores, memory
 from abele.backends.native.assembler import Address, Assembler, Callback, Code
 from abele.backends.native.kernel import Dense, Guard
-from abele.backends.native.listing import part_of
+from abele.backends.native.listing import listing, part_of
 from abele.backends.native.scalar import Buffer
 from abele.errors import AbeleError
 from abele.ir import Routine
@@ -61,12 +62,11 @@ def _tensor_at(address: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tens
 
 
 class Executable:
-    def __init__(
-        self, program: Program, code: Mapping[Routine, Code], options: Options, stages: dict[str, str]
-    ) -> None:
+    def __init__(self, program: Program, code: Mapping[Routine, Code], options: Options) -> None:
         self._laid_out = laid_out = Assembler(program, code)
         self._program, self._threads, self._drive = program, options.threads, driver(options.cache_dir)
-        self.stages, self.memory = stages, {"native scratch": sum(_scratch(each) for each in code.values())}
+        self._code = code
+        self.memory = {"native scratch": sum(_scratch(each) for each in code.values()) - laid_out.borrowed}
         self.memory["native scratch"] += sum(tensor.nbytes for tensor in laid_out.temporaries.values())
         self._registers = _numbers(laid_out.registers)
         self._tables = [_numbers([*itertools.chain(*table)]) for table in (laid_out.rows, laid_out.arguments)]
@@ -85,6 +85,29 @@ class Executable:
             elif isinstance(stop, Work):
                 self._calls[row] = (functools.partial(self._work, stop), Part(stop.name, reason=stop.reason))
         self._is_set_up = False
+
+    @functools.cached_property
+    def stages(self) -> dict[str, str]:
+        stages: dict[str, str] = {}
+        for routine, code in self._code.items():
+            unit, source = code.in_full()
+            texts = {"merge": str(routine), "schedule": listing(unit.steps), "C++": source.functions()}
+            for name, text in texts.items():
+                key = f"{routine.name}: {name}"
+                stages[key] = f"{stages[key]}\n\n{text}" if key in stages else text
+        return stages
+
+    @functools.cached_property
+    def parts(self) -> dict[int, Part]:
+        """The kernel of each row that has one."""
+        kernels = {}
+        for code in self._code.values():
+            kernels.update(zip(code.emitted, code.in_full()[1].emitted, strict=True))
+        rows = self._laid_out.rows
+        return {
+            row: dataclasses.replace(part_of(kernels[step]), tasks=rows[row][3], threads=rows[row][7])
+            for row, step in self._laid_out.kernels.items()
+        }
 
     @property
     def departures(self) -> list[Part]:
@@ -125,7 +148,7 @@ class Executable:
 
     def _follow(self, row: int, streams: Mapping[str, Tensor], call: Any, events: list[Event] | None) -> None:
         machine, stops, now = self._machine, self._laid_out.stops, time.perf_counter
-        log = None if events is None else _Log(machine, self._laid_out, events)
+        log = None if events is None else _Log(machine, self.parts, events)
         machine.at = row
         try:
             while True:
@@ -188,9 +211,8 @@ def _scratch(code: Code) -> int:
 class _Log:
     """Turns the driver's record of the kernels that it has run into events."""
 
-    def __init__(self, machine: _Machine, laid_out: Assembler, events: list[Event]) -> None:
-        self.machine, self.events = machine, events
-        self.parts = {row: part_of(kernel) for row, kernel in laid_out.kernels.items()}
+    def __init__(self, machine: _Machine, parts: Mapping[int, Part], events: list[Event]) -> None:
+        self.machine, self.parts, self.events = machine, parts, events
         self.record = torch.empty(_EVENTS_AT_ONCE, 3, dtype=torch.float64)
         machine.events, machine.event_room, machine.event_count = self.record.data_ptr(), _EVENTS_AT_ONCE, 0
 

@@ -1,14 +1,20 @@
 """Runs the C++ compiler."""
 
+import contextlib
 import functools
 import os
 import platform
 import shlex
 import signal
 import subprocess
+import tempfile
+import threading
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
+from abele.backends.native import cores
 from abele.cxx import compiler
 from abele.errors import CompileError
 
@@ -19,11 +25,13 @@ FLAGS = (
     *("-ffp-contract=off", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing", "-fno-exceptions"),
     "-fno-tree-vectorize",  # The kernels are written in vectors already.
 )
+#: Each takes about 100 MB, and more would wait for Python to write their source.
+_MOST_PROCESSES = 8
 
 
-def _run(command: Sequence[str], source: str = "") -> str:
+def _start(command: Sequence[str]) -> subprocess.Popen:
     try:
-        process = subprocess.Popen(
+        return subprocess.Popen(
             command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -34,14 +42,28 @@ def _run(command: Sequence[str], source: str = "") -> str:
         )
     except OSError as error:
         raise CompileError(f"{command[0]} could not be started: {error}") from error
+
+
+def _kill(process: subprocess.Popen) -> None:
+    """The compiler's own children must stop too."""
+    if process.returncode is None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def _run(command: Sequence[str], source: str = "") -> str:
+    return _wait(_start(command), source)
+
+
+def _wait(process: Any, source: str) -> str:
     with process:
         try:
             output, _ = process.communicate(source)
         except BaseException:
-            os.killpg(process.pid, signal.SIGKILL)  # On Ctrl-C, the compiler's own children must stop too.
+            _kill(process)
             raise
     if process.returncode:
-        raise CompileError(f"{command[0]} failed with status {process.returncode}: {output[:2000]}")
+        raise CompileError(f"{process.args[0]} failed with status {process.returncode}: {output[:2000]}")
     return output
 
 
@@ -62,3 +84,47 @@ def describe() -> str:
 
 def build(source: str, flags: Sequence[str], library: Path) -> None:
     _run([*compiler(), *FLAGS, *flags, "-x", "c++", "-", "-o", str(library)], source)
+
+
+class Build(contextlib.ExitStack):
+    """A library whose pieces compile side by side as they come. Leaving it stops whatever is unfinished."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._objects: list[Future[str]] = []
+        self._processes: list[subprocess.Popen] = []
+        self._lock, self._is_whole, self._is_over = threading.Lock(), False, False
+
+    def add(self, source: str) -> None:
+        if not self._objects:
+            try:
+                self._folder = self.enter_context(tempfile.TemporaryDirectory(prefix="abele-"))
+            except OSError as error:
+                raise CompileError(f"The compiler has no folder to work in: {error}") from error
+            self._pool = self.enter_context(ThreadPoolExecutor(min(cores.available(), _MOST_PROCESSES)))
+            self.callback(self._stop)
+        path = os.path.join(self._folder, f"{len(self._objects)}.o")
+        self._objects.append(self._pool.submit(self._compile, source, path))
+
+    def _compile(self, source: str, path: str) -> str:
+        with self._lock:
+            if self._is_over:
+                return path
+            self._processes.append(process := _start([*compiler(), *FLAGS, "-c", "-x", "c++", "-", "-o", path]))
+        _wait(process, source)
+        return path
+
+    def _stop(self) -> None:
+        with self._lock:
+            self._is_over = True
+            for process in self._processes:
+                _kill(process)
+
+    def finish(self, source: str, library: Path) -> None:
+        """With this as the last piece."""
+        if not self._objects:
+            return build(source, (), library)
+        if not self._is_whole:
+            self._is_whole = True
+            self.add(source)
+        _run([*compiler(), *FLAGS, *(each.result() for each in self._objects), "-o", str(library)])

@@ -1,6 +1,6 @@
 """Turns kernels into C++. Only numbers reach the source: none of the user's names or text does."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import resources
 from typing import NamedTuple
 
@@ -20,6 +20,8 @@ _WORTH_SHARING = 12_000
 _WORTH_THREADS = 150_000
 #: Threads balance their work in parts of about this many cycles, and at most this many parts each.
 _PART, _MOST_PARTS = 60_000, 16
+#: The source goes to the compiler in pieces of about this many characters, so that several processes can work on it.
+_PIECE = 40_000
 
 
 class Emitted(NamedTuple):
@@ -34,16 +36,30 @@ class Emitted(NamedTuple):
 class Source:
     """The functions of one program. Equal kernels share one."""
 
-    def __init__(self, target: Target, kernels: Sequence[Kernel], runs: Mapping[Kernel, float]) -> None:
-        """`runs` has about how often each kernel runs."""
-        self._target = target
+    def __init__(
+        self,
+        target: Target,
+        kernels: Sequence[Kernel],
+        runs: Mapping[Kernel, float],
+        take: Callable[[str], None] | None = None,
+    ) -> None:
+        """`runs` has about how often each kernel runs. `take` is given each piece but the last, once it is written."""
+        self._target, self.width = target, target.width
+        #: How many of the tiles and of the kernels have been taken.
+        self._taken = 0, 0
         self._kernels: dict[str, str] = {}
         self._tiles: dict[str, str] = {}
         self._headers = dict.fromkeys(("vectors.h", "arithmetic.h"))
         joined = {k: k if isinstance(k.core, Contraction) else join_loops(split_loops(k)) for k in kernels}
         cycles = {kernel: costs.cycles(loops, target) for kernel, loops in joined.items()}
         threads = sum(cycles[kernel] * runs[kernel] for kernel in kernels if not kernel.frozen) > _WORTH_THREADS
-        self.emitted = {kernel: self._add(joined[kernel], cycles[kernel], threads) for kernel in kernels}
+        self.emitted: dict[Kernel, Emitted] = {}
+        for kernel in kernels:
+            self.emitted[kernel] = self._add(joined[kernel], cycles[kernel], threads)
+            waiting = [*list(self._tiles)[self._taken[0] :], *list(self._kernels)[self._taken[1] :]]
+            if take and sum(map(len, waiting)) > _PIECE:
+                take(self.rest())
+                self._taken = len(self._tiles), len(self._kernels)
 
     def _add(self, kernel: Kernel, cycles: float, threads: bool) -> Emitted:
         function = Function(self._target.width)
@@ -68,13 +84,24 @@ class Source:
         headers = [resources.files(__name__).joinpath(name).read_text("utf-8") for name in self._headers]
         return "\n".join([f"#define W {self._target.width}", *headers])
 
-    def functions(self) -> str:
+    def body(self, kernel: Kernel) -> str:
+        return next(body for body, name in self._kernels.items() if name == self.emitted[kernel].symbol)
+
+    def rest(self) -> str:
+        """The piece that has not been taken."""
+        return self.prelude() + self.functions(*self._taken)
+
+    def functions(self, first_tile: int = 0, first_kernel: int = 0) -> str:
+        """Earlier tiles are only declared."""
         # Not static: GCC would specialise a tile to its one caller, and may then keep the sums in memory.
         # No folding: GCC 12 takes functions to be identical if only the types of their masked loads differ.
         prefix = '__attribute__((noinline, no_icf, visibility("hidden"))) void'
-        tiles = [f"{prefix} {name}{text}" for text, name in self._tiles.items()]
+        tiles = [
+            f"{prefix} {name}{text if number >= first_tile else text.partition(' {')[0] + ';'}"
+            for number, (text, name) in enumerate(self._tiles.items())
+        ]
         kernels = [
             f'extern "C" __attribute__((no_icf)) void {name}(char* const* buffers, i64 begin, i64 end) {{\n{body}}}\n'
-            for body, name in self._kernels.items()
+            for body, name in list(self._kernels.items())[first_kernel:]
         ]
         return "\n".join([*tiles, *kernels])
