@@ -62,7 +62,7 @@ def spy(owner, name):
         ((2, 50, 10, 11), 0, True, True),
         ((1, 48, 10, 12), 1, True, False),
         ((3, 49, 19, 21), 1, False, True),
-        ((3, 49, 19, 19), 1, False, False),
+        ((3, 49, 13, 13), 1, False, False),
     ],
 )
 def test_winograd(check, shape, padding, frozen, taken):

@@ -24,11 +24,12 @@ class Lanes(NamedTuple):
     block: Var
     lane: Var
     position: Index
+    whole: Var
 
     @classmethod
     def of(cls, var: Var, width: int) -> "Lanes":
         block, lane = Var(-(-var.size // width)), Var(min(width, var.size))
-        return cls(block, lane, Index.of(block) * width + Index.of(lane))
+        return cls(block, lane, Index.of(block) * width + Index.of(lane), var)
 
 
 def lane_stride(address: Index, var: Var, width: int) -> int | None:

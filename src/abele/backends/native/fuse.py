@@ -24,6 +24,8 @@ class _Node:
     rank: int
     before: dict["_Node", None] = field(default_factory=dict)
     merged_into: "_Node | None" = None
+    #: Whether it runs no sooner than the last step that was merged into it would have.
+    waits: bool = False
 
     @property
     def current(self) -> "_Node":
@@ -78,6 +80,8 @@ def _merge(node: _Node, host: _Node, target: Target) -> bool:
         return False
     for other in early:
         other.rank = host.rank
+    # Bringing products forward would keep all that they make and read in memory, as with tied weights.
+    host.waits |= any(isinstance(getattr(other.step, "core", None), Contraction) for other in early)
     host.step, node.merged_into = merged, host
     host.before |= node.before
     return True
@@ -154,6 +158,8 @@ def _merged(guest: Kernel, host: Kernel, target: Target) -> Kernel | None:
         own = [part.args for part in moved.loads if part not in known] + [store[:2] for store in moved.stores]
         lane = _lane_for(host, own, target)
         return replace(merged, core=replace(host.core, lane=lane)) if lane else None
+    if all(store.value in known and store.value.args[1] == store.address for store in moved.stores):
+        return merged  # A copy in the same layout takes the place of the host's own store.
     merged = split_loops(merged)
     apart = costs.cycles(host, target) + costs.cycles(guest, target) + _START
     return merged if costs.cycles(merged, target) <= apart else None
@@ -175,8 +181,9 @@ def _lane_for(product: Kernel, accesses: Sequence[tuple[Buffer, Index]], target:
 def _in_order(nodes: Sequence[_Node]) -> list[_Node]:
     """In the first order, but with each step's needs ahead of it."""
     done: dict[_Node, None] = {}
+    last = {node.current: node for node in nodes}
     for start in nodes:
-        pending = [start.current]
+        pending = [start.current] if not start.current.waits or last[start.current] is start else []
         while pending:
             node = pending[-1]
             needs = [] if node in done else [other for other in node.predecessors() if other not in done]

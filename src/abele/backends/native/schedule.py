@@ -25,7 +25,7 @@ from abele.backends.native.kernel import (
 )
 from abele.backends.native.lowering import Lowered
 from abele.backends.native.overwrite import Overwriting, buffer_of
-from abele.backends.native.regather import Regathering
+from abele.backends.native.recompute import Recomputing
 from abele.backends.native.scalar import COMPUTED_AS, Buffer, Scalar, load, loads, total, walk
 from abele.backends.native.target import Target
 from abele.backends.native.tensor import (
@@ -56,8 +56,8 @@ def schedule(lowered: Lowered, target: Target, undoable: bool) -> list[Step]:
     """
     roots = [*lowered.effects, *lowered.writes.values()]
     tensors = _reachable(roots)
-    overwriting = Overwriting(tensors, roots, undoable)
-    scheduler = _Scheduler(_shared(tensors, roots), set(lowered.writes.values()), target, Regathering(tensors, roots))
+    overwriting, recomputing = Overwriting(tensors, roots, undoable), Recomputing(tensors, roots, target)
+    scheduler = _Scheduler(_shared(tensors, roots), set(lowered.writes.values()), target, recomputing)
     for tensor in tensors:
         if not overwriting.write_in_place(tensor, scheduler):
             scheduler.visit(tensor)
@@ -138,10 +138,10 @@ def _live(variables: Sequence[Var]) -> list[Var]:
 
 
 class _Scheduler:
-    def __init__(self, shared: set[Tensor], written: set[Tensor], target: Target, regathering: Regathering) -> None:
+    def __init__(self, shared: set[Tensor], written: set[Tensor], target: Target, recomputing: Recomputing) -> None:
         self.steps: list[Step] = []
         self._shared, self._written, self._target = shared, written, target
-        self._regathering = regathering
+        self._recomputing = recomputing
         self._sizes: dict[Tensor, int] = {}
         #: The recipes that are not stored, and that divide their index or inline one that does.
         self._dividing: set[Tensor] = set()
@@ -183,7 +183,7 @@ class _Scheduler:
     def _map(self, tensor: Map) -> None:
         size = 1 + sum(self._sizes.get(source, 0) for source in tensor.sources)
         inherits = not self._dividing.isdisjoint(tensor.sources)
-        is_kept = tensor in self._shared and not self._regathering.pays(tensor)
+        is_kept = tensor in self._shared and not self._recomputing.pays(tensor)
         inlined = tensor.order is None and not is_kept and size <= _MOST_INLINED
         if inlined and not (tensor.divides and inherits and _divisions(tensor) > _MOST_DIVISIONS):
             self._sizes[tensor] = size

@@ -10,12 +10,21 @@ class Target(NamedTuple):
     #: How many float32 numbers a vector register holds.
     width: int
     registers: int
+    #: The bytes of a core's own second-level cache.
+    cache: int = 2**19
+    #: Whether it has instructions that multiply bfloat16, which PyTorch's kernels use and ours do not.
+    bfloat16: bool = False
 
 
 AVX512, AVX2, PORTABLE = Target(16, 32), Target(8, 16), Target(4, 16)
+#: Blocks that are sized to the cache lie on a thread's stack. A larger cache is shared between cores.
+_LEAST_CACHE, _MOST_CACHE = 2**18, 2**20
 
 
 @functools.cache
 def host() -> Target:
     """Follows torch's own choice, so `ATEN_CPU_CAPABILITY` narrows both."""
-    return {"AVX512": AVX512, "AVX2": AVX2}.get(torch.backends.cpu.get_cpu_capability(), PORTABLE)
+    kind = {"AVX512": AVX512, "AVX2": AVX2}.get(torch.backends.cpu.get_cpu_capability(), PORTABLE)
+    has = torch.cpu.get_capabilities()
+    cache = min(max(has.get("l2_cache_size") or kind.cache, _LEAST_CACHE), _MOST_CACHE)
+    return kind._replace(cache=cache, bfloat16=any(map(has.get, ("avx512_bf16", "amx_bf16", "bf16"))))

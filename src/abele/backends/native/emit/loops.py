@@ -1,8 +1,9 @@
 """Writes elementwise kernels and reductions."""
 
+import functools
 import math
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 import torch
 
@@ -16,6 +17,9 @@ from abele.backends.native.scalar import FINISHED, Rewriter, Scalar, loads, tota
 
 #: Outer loops are joined into one range of tasks until there are this many to share among threads.
 _ENOUGH_TASKS = 32
+#: A reduction down this many rows takes several vectors of each: at least a few, if it can.
+_MANY_ROWS, _FEW_COLUMNS, _MOST_COLUMNS = 16, 8, 64
+_TOTALS = 4
 
 
 def write_loops(function: Function, kernel: Kernel, parallel: bool) -> int:
@@ -33,21 +37,25 @@ def write_loops(function: Function, kernel: Kernel, parallel: bool) -> int:
     if turned and tiles:
         values[turned] = tiles.position
         outer = [*(var for var in outer if var is not turned), tiles.block]
+    columns = _column_group(kernel, lane, width, parallel) if lane else 1
     if lanes and lane in kernel.vars:
-        outer.append(lanes.block)
+        outer.append(Var(-(-lanes.block.size // columns)) if columns > 1 else lanes.block)
     rewrite = Rewriter(values)
     stores = rewritten(kernel.stores, rewrite)
     shared = next((n for n in range(1, len(outer)) if not parallel or volume(outer[:n]) >= _ENOUGH_TASKS), len(outer))
     with ExitStack() as stack:
         step = stack.enter_context(function.loop(outer[:shared], "begin", "end"))
         read = loads([*map(rewrite, kernel.operands), *(store.value for store in stores)])
-        if rows := looked_up_rows((part.args for part in read), outer[:shared]):
+        if columns == 1 and (rows := looked_up_rows((part.args for part in read), outer[:shared])):
             prefetch(function, rows, outer[:shared], f"least({step} + {AHEAD}, {volume(outer[:shared]) - 1})")
         for var in outer[shared:]:
             stack.enter_context(function.loop([var]))
-        if lanes and lane in kernel.vars:
+        if lanes and lane in kernel.vars and columns == 1:
             function.enter_lanes(lanes, lane.size)
-        if turned and tiles:
+        if lanes and columns > 1:
+            first = function.define("i64", function.index(Index.of(outer[-1]) * columns))
+            _write_columns(function, kernel, stores, lanes, first, columns)
+        elif turned and tiles:
             _write_tiles(function, stores, tiles, turned.size)
         elif isinstance(kernel.core, Reduction):
             assert lane and lanes
@@ -91,20 +99,65 @@ def _identity(op: str, dtype: torch.dtype) -> str:
     return literal(low if op == "max" else high, dtype)
 
 
+def _column_group(kernel: Kernel, lane: Var, width: int, parallel: bool) -> int:
+    """How many vectors of a row a reduction down columns takes at once, so that it reads whole lines in order."""
+    addresses = [part.args[1] for part in loads(kernel.operands)]
+    in_rows = all(not address.operands and address.stride(lane) in (0, 1) for address in addresses)
+    if lane not in kernel.vars or volume(kernel.depth) < _MANY_ROWS or not in_rows:
+        return 1
+    blocks, others = -(-lane.size // width), kernel.points // lane.size
+    groups = max(-(-blocks // _MOST_COLUMNS), min(-(-_ENOUGH_TASKS // others), blocks // _FEW_COLUMNS) * parallel)
+    return -(-blocks // groups)
+
+
+def _write_columns(
+    function: Function, kernel: Kernel, stores: Sequence[Store], lanes: Lanes, first: str, count: int
+) -> None:
+    """Reduces `count` vectors from the `first` on, side by side."""
+    assert isinstance(kernel.core, Reduction)
+    lane = lanes.whole
+    value, op = Rewriter({lane: lanes.position})(kernel.core.operands[0]), kernel.core.op
+    running, length = function.fresh("running"), str(count)
+    if lanes.block.size % count:
+        length = function.define("i64", f"least({count}, {lanes.block.size} - {first})")
+    function.line(f"{type_of(value.dtype, True)} {running}[{count}];")
+    function.line(f"for (auto& each : {running}) each = splat({_identity(op, value.dtype)});")
+
+    @contextmanager
+    def each_vector(unrolled: bool) -> Iterator[str]:
+        with function.loop([Var(count)], end=length, unrolled=unrolled) as at:
+            function.name(lanes.block, function.define("i64", f"{first} + {at}"))
+            function.enter_lanes(lanes, lane.size)
+            yield f"{running}[{at}]"
+
+    with ExitStack() as stack:
+        for var in kernel.depth:
+            stack.enter_context(function.loop([var]))
+        with each_vector(True) as own:
+            function.line(f"{own} = op_{op}({own}, {function.vector(value)});")
+    with each_vector(False) as own:
+        function.store(with_total(stores, name_total(function, value.dtype, own)))
+
+
 def _write_reduction(function: Function, core: Reduction, rewrite: Rewriter, lane: Var, lanes: Lanes) -> Scalar:
     value, along = rewrite(core.operands[0]), lane in core.vars
     looks_up = any(part.args[1].operands for part in loads([value]))
-    running, identity = function.fresh("running"), f"splat({_identity(core.op, value.dtype)})"
-    function.line(f"{type_of(value.dtype, True)} {running} = {identity};")
+    loops = [*(var for var in core.vars if var is not lane), *[lanes.block] * along]
+    # Several totals take turns, so that no step waits for the last one's result.
+    totals = [function.fresh("running") for _ in range(_TOTALS if volume(loops) >= 4 * _TOTALS else 1)]
+    kind, identity = type_of(value.dtype, True), f"splat({_identity(core.op, value.dtype)})"
+    function.line(f"{kind} {', '.join(f'{name} = {identity}' for name in totals)};")
     with ExitStack() as stack:
-        for var in [*(var for var in core.vars if var is not lane), *[lanes.block] * along]:
+        for var in loops:
             stack.enter_context(function.loop([var], unrolled=looks_up and var is lanes.block))
         if along:
             function.enter_lanes(lanes, lane.size)
         text = function.vector(value)
         if along and lane.size % function.width:
             text = f"op_where(IOTA < i32({function.used}), {text}, {identity})"
-        function.line(f"{running} = op_{core.op}({running}, {text});")
+        newest = function.define(kind, f"op_{core.op}({totals[0]}, {text})")
+        function.line(", ".join(f"{old} = {new}" for old, new in zip(totals, [*totals[1:], newest], strict=True)) + ";")
+    running = function.define(kind, functools.reduce(lambda a, b: f"op_{core.op}({a}, {b})", totals))
     if along:
         function.lane = None
         combine = f"[](auto a, auto b) {{ return op_{core.op}(a, b); }}"

@@ -87,13 +87,15 @@ def _correlate(patches: Tensor, filters: Tensor) -> Tensor:
 
 
 def _forward(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int, counts: Sequence[int]) -> Tensor:
-    if groups == 1 and all(w.stride == w.dilation == 1 for w in windows) and winograd.pays(x, weight, counts):
+    if winograd.pays(x, weight, counts, groups, windows):
         return winograd.convolve(x, weight, [window.padding for window in windows], counts)
     return _correlate(slide(padded(x, windows, counts), windows, counts), _grouped(weight, 0, groups))
 
 
-def _weight_gradient(x: Tensor, grad: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
+def _weight_gradient(x: Tensor, grad: Tensor, weight: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
     rank, counts = len(windows), grad.shape[2:]
+    if winograd.pays(x, weight, counts, groups, windows):
+        return winograd.weight_gradient(x, grad, [window.padding for window in windows])
     patches = _grouped(slide(padded(x, windows, counts), windows, counts), 1, groups)
     patches = permute(patches, [0, 2, *range(3 + rank, 3 + 2 * rank), 1, *range(3, 3 + rank)])
     grads = move_axis(_grouped(in_memory(grad, channels_last(grad)), 1, groups), 2, -1)
@@ -124,6 +126,8 @@ def _phases(window: Window, size: int) -> list[_Phase]:
 
 
 def _input_gradient(grad: Tensor, weight: Tensor, windows: Sequence[Window], groups: int, shape: Any) -> Tensor:
+    if winograd.pays(grad, weight, shape[2:], groups, windows):
+        return winograd.convolve(grad, weight, [2 - window.padding for window in windows], shape[2:], turned=True)
     by_axis = [_phases(window, size) for window, size in zip(windows, shape[2:], strict=True)]
     require(0 < math.prod(map(len, by_axis)) <= _MOST_PHASES)
     margins = []
@@ -172,6 +176,6 @@ def _convolution_backward(outs: list[Any], grad: Tensor, x: Tensor, weight: Tens
         results[0] = _forward(grad, weight, windows, groups, x.shape[2:])
     elif outs[0]:
         results[0] = _input_gradient(grad, weight, windows, groups, x.shape)
-    results[1] = _weight_gradient(*((grad, x) if transposed else (x, grad)), windows, groups)
+    results[1] = _weight_gradient(*((grad, x) if transposed else (x, grad)), weight, windows, groups)
     results[2] = reshape(reduce(grad, [0, *range(2, grad.ndim)]), [grad.shape[1]])
     return results

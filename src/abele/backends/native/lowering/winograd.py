@@ -1,21 +1,33 @@
-"""3x3 convolutions by Winograd's F(2x2, 3x3), which takes 16 multiplications for 36.
+"""3x3 convolutions and their gradients by Winograd's F(2x2, 3x3), which takes 16 multiplications for 36.
 
 Larger tiles would save more, but lose precision and let a NaN reach outputs whose windows do not hold it.
 """
 
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from abele.backends.native.index import Index
 from abele.backends.native.lowering.products import contract
 from abele.backends.native.scalar import Scalar
-from abele.backends.native.tensor import Map, Point, Tensor, crop, from_boxes, in_memory, pad, permute, reshape
+from abele.backends.native.tensor import (
+    Map,
+    Point,
+    Tensor,
+    crop,
+    from_boxes,
+    in_memory,
+    move_axis,
+    pad,
+    permute,
+    reshape,
+)
 
 Transform = Callable[[Sequence[Scalar]], Sequence[Scalar]]
 #: With fewer channels the transforms cost more than they save. Changing filters need more tiles to pay for theirs.
-_FEWEST_CHANNELS, _FEWEST_TILES, _FEWEST_TILES_CHANGING = 48, 32, 256
+_FEWEST_CHANNELS, _FEWEST_TILES, _FEWEST_TILES_CHANGING = 48, 32, 128
 
 
 def _inputs(d: Sequence[Scalar]) -> list[Scalar]:
@@ -28,6 +40,14 @@ def _filters(g: Sequence[Scalar]) -> list[Scalar]:
 
 def _outputs(m: Sequence[Scalar]) -> list[Scalar]:
     return [m[0] + m[1] + m[2], m[1] - m[2] - m[3]]
+
+
+def _outputs_backward(y: Sequence[Scalar]) -> list[Scalar]:
+    return [y[0], y[0] + y[1], y[0] - y[1], -y[1]]
+
+
+def _filters_backward(u: Sequence[Scalar]) -> list[Scalar]:
+    return [u[0] + (u[1] + u[2]) * 0.5, (u[1] - u[2]) * 0.5, (u[1] + u[2]) * 0.5 + u[3]]
 
 
 def _transformed(
@@ -52,32 +72,51 @@ def _transformed(
     return from_boxes([sides[1], sides[1], *shape], torch.float32, boxes, order=order)
 
 
-def pays(x: Tensor, weight: Tensor, counts: Sequence[int]) -> bool:
-    """For a convolution with no stride, dilation or groups."""
+def pays(x: Tensor, weight: Tensor, counts: Sequence[int], groups: int, windows: Sequence[Any]) -> bool:
+    if groups > 1 or any(w.stride > 1 or w.dilation > 1 or w.padding > 2 for w in windows):
+        return False
     if weight.shape[2:] != (3, 3) or min(weight.shape[:2]) < _FEWEST_CHANNELS or min(counts) < 4:
         return False
     tiles = x.shape[0] * (counts[0] // 2) * (counts[1] // 2)
     return tiles >= (_FEWEST_TILES if weight.frozen else _FEWEST_TILES_CHANGING)
 
 
-def convolve(x: Tensor, weight: Tensor, padding: Sequence[int], counts: Sequence[int]) -> Tensor:
-    (batch, channels, *_), outputs = x.shape, weight.shape[0]
-    tiles = [-(-count // 2) for count in counts]
+def _tiles(x: Tensor, padding: Sequence[int], counts: Sequence[int], transform: Transform, side: int) -> Tensor:
+    """`[4, 4, batch, tiles down, tiles across, channels]`, from squares of `side` that lie two apart."""
     x = pad(x, [(before, before + count % 2) for before, count in zip(padding, counts, strict=True)], 0, [0, 2, 3, 1])
-    weight = in_memory(weight, [2, 3, 1, 0])
 
     def in_tile(i: Point, row: int, column: int) -> Point:
         return [i[0], i[3], i[1] * 2 + row, i[2] * 2 + column]
 
+    shape = [x.shape[0], *(-(-count // 2) for count in counts), x.shape[1]]
+    return _transformed(x, shape, in_tile, transform, (side, 4), range(6))
+
+
+def _in_products(i: Point, row: int, column: int) -> Point:
+    return [Index.of(row), Index.of(column), *i]
+
+
+def convolve(x: Tensor, weight: Tensor, padding: Sequence[int], counts: Sequence[int], turned: bool = False) -> Tensor:
+    """If `turned`, by the filters that give a convolution's input gradient."""
+    weight = in_memory(weight, [0, 2, 3, 1] if turned else [1, 2, 3, 0])
+
     def in_filter(i: Point, row: int, column: int) -> Point:
-        return [i[1], i[0], Index.of(row), Index.of(column)]
+        return (
+            [*i, Index.of(2 - row), Index.of(2 - column)] if turned else [i[1], i[0], Index.of(row), Index.of(column)]
+        )
 
-    def in_products(i: Point, row: int, column: int) -> Point:
-        return [Index.of(row), Index.of(column), *i]
-
-    left = _transformed(x, [batch, *tiles, channels], in_tile, _inputs, (4, 4), range(6))
-    right = _transformed(weight, [channels, outputs], in_filter, _filters, (3, 4), range(4))
-    products = contract(left, right, 2)
-    result = _transformed(products, [batch, *tiles, outputs], in_products, _outputs, (4, 2), [2, 3, 0, 4, 1, 5])
-    result = reshape(permute(result, [2, 5, 3, 0, 4, 1]), [batch, outputs, 2 * tiles[0], 2 * tiles[1]])
+    sizes = weight.shape[:2] if turned else weight.shape[1::-1]
+    left = _tiles(x, padding, counts, _inputs, 4)
+    products = contract(left, _transformed(weight, sizes, in_filter, _filters, (3, 4), range(4)), 2)
+    batch, down, across, outputs = shape = products.shape[2:]
+    result = _transformed(products, shape, _in_products, _outputs, (4, 2), [2, 3, 0, 4, 1, 5])
+    result = reshape(permute(result, [2, 5, 3, 0, 4, 1]), [batch, outputs, 2 * down, 2 * across])
     return crop(result, [range(batch), range(outputs), *map(range, counts)])
+
+
+def weight_gradient(x: Tensor, grad: Tensor, padding: Sequence[int]) -> Tensor:
+    counts = grad.shape[2:]
+    left, right = _tiles(x, padding, counts, _inputs, 4), _tiles(grad, [0, 0], counts, _outputs_backward, 2)
+    products = contract(move_axis(left, -1, 2), right, 2)
+    result = _transformed(products, products.shape[2:], _in_products, _filters_backward, (4, 3), [2, 0, 1, 3])
+    return permute(result, [3, 2, 0, 1])
