@@ -200,7 +200,7 @@ class Recorder(DispatchMode):
         if len(_tensors(values)) != len(_tensors((args, kwargs))) or _is_random(op, args, kwargs):
             if op in _READS_ONE_VALUE:
                 with self:
-                    if (answer := expected_answer(args[0])) is not None:
+                    if (answer := expected_answer(args[0], self.node(args[0]))) is not None:
                         return answer
             if op in (*_READS_ONE_VALUE, aten.equal.default, aten.allclose.default):
                 raise Untraceable("it reads a tensor's value")

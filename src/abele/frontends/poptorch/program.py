@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from abele.frontends.poptorch import enums, optim_spec, optim_state
+from abele.frontends.poptorch import enums, optim_spec, optim_state, static_caches
 from abele.frontends.poptorch.arguments import Arguments
 from abele.frontends.poptorch.capture import sharing
 from abele.frontends.poptorch.capture.forward import RESULT, Capture
@@ -59,6 +59,8 @@ class Program:
         """`module` may be a shallow copy of `users_module`. `make_engine` restores an engine, or shares one."""
         start = time.perf_counter()
         self.module, self.options = module, options
+        if options.device_iterations * options.replication_factor * options.Training.gradient_accumulation == 1:
+            static_caches.allocate(module, arguments)
         self.weights = weights_of(module)
         lent = {name for name, weight in self.weights.items() if is_alone(weight.tensor)}
         self.arguments = arguments.without_values()
@@ -199,7 +201,8 @@ class Program:
         if self.anchors:
             self.anchored = {short: self._anchored(name, outputs) for short, name in self.anchors.items()}
         results = [_for_caller(outputs[f"{RESULT}{index}"]) for index in range(capture.result_count)]
-        return with_tensors(capture.result, results)
+        result = with_tensors(capture.result, results)
+        return static_caches.put_back(result, arguments) if capture.has_caches else result
 
     def _return_changed_inputs(self, outputs: Tensors, tensors: list[torch.Tensor]) -> None:
         for name, tensor in zip(self.inputs, tensors, strict=True):

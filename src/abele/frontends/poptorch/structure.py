@@ -11,7 +11,7 @@ import sys
 import types
 import weakref
 from collections import ChainMap, UserDict, UserList, deque
-from collections.abc import Collection, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -161,6 +161,13 @@ def _fill(value: Any, tensors: Iterator[Any], whole: Container[int], seen: dict[
     for name, item in attributes_of(value).items() if filled is not value else ():
         set_attribute(filled, name, _fill(item, tensors, whole, seen, False))
     return filled
+
+
+def swapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of some nested containers, with what `change` gives in place of each item."""
+    if (new := change(value)) is not value or not isinstance(value, _SEQUENCES + _TABLES):
+        return new
+    return _like(value, [swapped(item, change) for item in (value.values() if isinstance(value, _TABLES) else value)])
 
 
 def _like(container: Any, items: list[Any]) -> Any:

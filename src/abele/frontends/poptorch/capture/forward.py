@@ -11,7 +11,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from abele.errors import Untraceable
-from abele.frontends.poptorch import context
+from abele.frontends.poptorch import context, static_caches
 from abele.frontends.poptorch.arguments import Arguments
 from abele.frontends.poptorch.blocks import Placement
 from abele.frontends.poptorch.capture import leniency, sharing
@@ -88,6 +88,7 @@ class Capture:
         self.options, self.training, self.anchors, self.grouped = options, training, anchors, grouped
         #: The arguments, and parts of them, that are passed as they are.
         self.objects, self._is_nested = arguments.objects(), arguments.is_nested()
+        self.has_caches = bool(static_caches.passed(arguments))
         self._wants_grad = training or torch.is_grad_enabled()
         #: While it is traced, the record of what it can reach.
         self.snapshot: Snapshot | None = None
@@ -170,6 +171,8 @@ class Capture:
             before = Snapshot({"": arguments.named()}, code=False) if self._is_nested else None
             with self._surroundings(this, stand_ins, names, first), observer:
                 result = arguments.call(self.module)
+            observer.finish()
+            result = static_caches.without(result, static_caches.passed(arguments) if self.has_caches else {})
             outputs = tensors_in(result)
             check_overlap(this, outputs)
             loss = losses.final(outputs) if self.training else None

@@ -1,14 +1,16 @@
 """Sees each torch function that the user's module calls."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from abele.errors import Untraceable
 from abele.frontends.poptorch import context
 from abele.frontends.poptorch.blocks import Placement
-from abele.frontends.poptorch.capture import leniency
+from abele.frontends.poptorch.capture import leniency, targets
 from abele.frontends.poptorch.errors import Error
 from abele.frontends.poptorch.losses import Losses
 from abele.frontends.poptorch.names import TensorNames
@@ -49,6 +51,11 @@ class Observer(TorchFunctionMode):
         #: Tensors that may or may not share memory with another, each with its count of changes, and for a `view`
         #: that had to copy, its error.
         self._undecided: list[tuple[torch.Tensor, int, RuntimeError | None]] = []
+        self._targets: list[weakref.ref[targets.Targets]] = []
+
+    def finish(self) -> None:
+        if any(selected() for selected in self._targets):
+            raise Untraceable("it keeps the result of masked_select, whose shape depends on values")
 
     def depends_on_layouts(self) -> bool:
         """Whether the pass could have given other results from the same values in other layouts."""
@@ -66,6 +73,11 @@ class Observer(TorchFunctionMode):
         if any(id(tensor) in self.replacements for tensor in inputs):
             # A weight that was reached by some other way than its module, such as a list, would become a constant.
             args, kwargs = leniency.replacing(args, kwargs, lambda tensor: self.replacements.get(id(tensor), tensor))
+        if name == "masked_select" and is_tracing() and (selected := targets.Targets.of(*args)):
+            self._targets.append(weakref.ref(selected))
+            return selected
+        if name == "ctc_loss" and any(isinstance(value, targets.Targets) for value in (*args, *kwargs.values())):
+            args, kwargs = targets.padded(args, kwargs)
         if name == "__set__" and self._assigns_data(func, *args):
             args[0].detach().copy_(args[1].detach())
             return None

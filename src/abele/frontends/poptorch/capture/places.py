@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from abele.collector import collector_paused
 from abele.frontends.poptorch.structure import attributes_of, has_attributes, matching, set_attribute, tensors_in
 from abele.frontends.poptorch.weights import plain
 from abele.torch_compat.modules import TABLES
@@ -58,7 +59,8 @@ def _cell(cell: types.CellType) -> Mapping[str, Any]:
 
 
 def _base(container: Any) -> Any:
-    return next((kind for kind in _CONTAINERS if issubclass(type(container), kind)), None)
+    own = type(container)
+    return own if own in _CONTAINERS else next((kind for kind in _CONTAINERS if issubclass(own, kind)), None)
 
 
 def _plainly(method: str, container: Any, *args: Any) -> Any:
@@ -172,6 +174,7 @@ class Snapshot:
     That code is the user's own, and that of the packages which the modules on the way come from.
     """
 
+    @collector_paused()
     def __init__(self, roots: Mapping[str, Any], code: bool = True) -> None:
         self.tensors: dict[int, tuple[torch.Tensor, Place]] = {}
         #: The objects that can change without becoming other objects. They are held, so that the ids stay theirs.
@@ -292,6 +295,8 @@ class Snapshot:
         found = {}
         for place, owner, access, before, keys in self._tables:
             now = _copy(owner, access, keys)
+            if all(map(operator.is_, before.values(), now.values())) and identical(CONTENTS, [*before], [*now]):
+                continue
             for key in before | now:
                 old, new = before.get(key, ABSENT), now.get(key, ABSENT)
                 if not identical(access, old, new) and not self._is_equal(access, old, new):
