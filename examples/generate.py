@@ -1,6 +1,6 @@
 """Generate with pretrained models through `poptorch`, beside transformers' own `generate`.
 
-Usage: python examples/generate.py [gpt2] [t5] [whisper]
+Usage: python examples/generate.py [gpt2] [smollm] [t5] [whisper]
 """
 
 import statistics
@@ -22,6 +22,13 @@ def gpt2():
     return transformers.AutoModelForCausalLM.from_pretrained(name), {**inputs, "pad_token_id": 0}
 
 
+def smollm():
+    name, chat = "HuggingFaceTB/SmolLM2-135M-Instruct", [{"role": "user", "content": "What does a compiler do?"}]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), dict(inputs)
+
+
 def t5():
     name, text = "google-t5/t5-small", "translate English to German: The house by the river is small, but it is warm."
     inputs = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt")
@@ -36,6 +43,9 @@ def whisper():
     return transformers.AutoModelForSpeechSeq2Seq.from_pretrained(name), {**inputs, "language": "en"}
 
 
+MAKERS = {"gpt2": gpt2, "smollm": smollm, "t5": t5, "whisper": whisper}
+
+
 def run(generate, inputs, **how):
     torch.manual_seed(0)
     start = time.perf_counter()
@@ -45,9 +55,8 @@ def run(generate, inputs, **how):
 
 def main():
     transformers.logging.set_verbosity_error()
-    makers = {"gpt2": gpt2, "t5": t5, "whisper": whisper}
-    for name in sys.argv[1:] or makers:
-        model, inputs = makers[name]()
+    for name in sys.argv[1:] or MAKERS:
+        model, inputs = MAKERS[name]()
         compiled = abele.configure(poptorch.inferenceModel(model), backend="native")
         both = compiled.generate, model.generate
         rates = [[run(generate, inputs)[1] for generate in both] for _ in range(4)][1:]

@@ -93,3 +93,54 @@ def test_a_model_that_a_fixed_cache_would_change_stays_in_pytorch():
     with warnings.catch_warnings(record=True) as caught:
         assert_close(poptorch.inferenceModel(model).generate(**inputs), model.generate(**inputs))
     assert "does not give the same logits" in str(caught[-1].message)
+
+
+@pytest.mark.filterwarnings("error:generate runs")
+@pytest.mark.parametrize(("name", "backend"), [("gpt2", "native"), ("mistral", "replay"), ("t5", "replay")])
+def test_prompts_of_many_lengths_share_programs_and_stay_out_of_pytorch(name, backend):
+    model = build(name)
+    runner = abele.configure(poptorch.inferenceModel(model), backend=backend)
+    runner.generate(**prompt(40), max_new_tokens=2)
+    for length in (33, 50, 64):
+        inputs = prompt(length) | {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
+        calls = abele.report(runner).calls
+        assert_close(runner.generate(**inputs).logits, model.generate(**inputs).logits, atol=1e-4, rtol=1e-4)
+        assert abele.report(runner).calls - calls == (3 if name == "t5" else 4)
+    assert len(runner._abele_engine().variants) == 2 and abele.report(runner).backend == backend
+
+
+@pytest.mark.filterwarnings("error:generate runs")
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+@pytest.mark.parametrize("kind", ["StaticCache", "DynamicCache"])
+def test_a_conversation_goes_on_in_the_callers_cache(name, kind):
+    model, turns = build(name), torch.randint(1, 50, (3, 2, 5))
+    runner, results = poptorch.inferenceModel(model), []
+    for generate in (runner.generate, model.generate):
+        cache = getattr(transformers, kind)(config=model.config, **{"max_cache_len": 30} if "Static" in kind else {})
+        ids = turns[0, :, :0]
+        for turn in turns:
+            ids = torch.cat([ids, turn], 1)
+            ids = generate(ids, attention_mask=torch.ones_like(ids), cache=cache, max_new_tokens=3)
+        results.append((ids, [(layer.keys, layer.values, int(layer.get_seq_length())) for layer in cache.layers]))
+    assert_close(*results, atol=1e-4, rtol=1e-4)
+    assert abele.report(runner).calls == 9
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_a_static_cache_is_updated_in_place(is_kept, backend):
+    model = build("llama")
+    cache, own = (transformers.StaticCache(model.config, 16) for _ in range(2))
+    keeper = Apply(lambda m, ids: m.inner(ids, cache=m.cache), inner=model)
+    keeper.cache = cache
+    runner = abele.configure(poptorch.inferenceModel(keeper if is_kept else model), shapes=2)
+    for _ in range(2):
+        for length in (4, 1, 1, 1):
+            ids, keys = torch.randint(50, (2, length)), cache.layers[0].keys
+            result = runner(ids) if is_kept else runner(ids, cache=cache)
+            with torch.no_grad():
+                assert_close(result.logits, model(ids, cache=own).logits, atol=1e-4, rtol=1e-4)
+            assert (is_kept or result.cache is cache) and (keys is None or keys is cache.layers[0].keys)
+        assert_close(cache.layers[1].values, own.layers[1].values, atol=1e-4, rtol=1e-4)
+        assert cache.get_seq_length() == 7 and abele.report(runner).backend == backend
+        cache.reset(), own.reset()

@@ -137,7 +137,7 @@ class PoplarExecutor(Timed, PrivateNames):
         return groupable
 
     def _generate(self, *args: Any, **kwargs: Any) -> Any:
-        """The module's `generate`, with a compiled step for each token after the first."""
+        """The module's `generate`, with compiled steps for the prompt and for each token."""
         from abele.frontends.poptorch.generation import Generation
 
         with self._lock:
