@@ -33,11 +33,26 @@ class Lookahead(optim.Optimizer):
                     state["slow"] = p.data.clone()
 
 
+class Centred(optim.Adagrad):
+    """Changes the gradients, and leaves the rest to its base class."""
+
+    def step(self):
+        for p in (p for group in self.param_groups for p in group["params"] if p.grad is not None):
+            p.grad -= p.grad.mean()
+        super().step()
+
+
 MAKERS = {
     **{
-        name: getattr(optim, name)
-        for name in ("ASGD", "Adadelta", "Adafactor", "Adagrad", "Adamax", "NAdam", "RAdam", "Rprop")
+        name: kind
+        for name, kind in vars(optim).items()
+        if isinstance(kind, type) and name not in ("Optimizer", "LBFGS", "SparseAdam")
     },
+    "Muon": lambda parameters: optim.Muon([p for p in parameters if p.dim() == 2]),
+    "centred RMSprop": partial(optim.RMSprop, lr=1e-3, centered=True, momentum=0.5),
+    "Nesterov": partial(optim.SGD, lr=0.05, momentum=0.5, nesterov=True),
+    "decoupled Adam": partial(optim.Adam, weight_decay=0.1, decoupled_weight_decay=True),
+    "subclass": partial(Centred, lr=0.05),
     "amsgrad": partial(optim.Adam, amsgrad=True, lr=0.01),
     "poptorch's amsgrad": partial(poptorch.optim.AdamW, amsgrad=True, lr=0.01),
     "maximize": partial(optim.SGD, maximize=True, momentum=0.5),
@@ -51,7 +66,7 @@ def through_a_file(value):
 
 
 @pytest.mark.parametrize("name", MAKERS)
-def test_twenty_steps_match_eager_and_resume_exactly(name):
+def test_twenty_steps_match_eager_and_resume_exactly(name, backend):
     (model, twin), data = twins(), [batch(8) for _ in range(10)]
     optimizer, own = MAKERS[name](model.parameters()), MAKERS[name](twin.parameters())
     trainer = poptorch.trainingModel(model, options(2), optimizer)
@@ -60,7 +75,7 @@ def test_twenty_steps_match_eager_and_resume_exactly(name):
             checkpoint = through_a_file([model.state_dict(), optimizer.state_dict()])
         trainer(*inputs)
         train_eagerly(twin, own, inputs, updates=2)
-    assert_same_state(model, twin)
+    assert_same_state(model, twin, atol=1e-4 if name == "Muon" else 1e-5, rtol=1e-5)  # Muon works in bfloat16.
     assert all(parameter.grad is None for parameter in model.parameters())
 
     resumed = twins()[0]
