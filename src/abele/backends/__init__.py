@@ -1,16 +1,25 @@
 """The ways to run a program. Each is imported when it is first used."""
 
 import importlib
+from collections.abc import Callable, Sequence
 
 import torch
 
 from abele.backends.interface import Backend
+from abele.ir import Routine
 
 
-def replaying() -> Backend:
-    from abele.backends import replay
+def replaying(device: torch.device | None = None) -> Backend:
+    if device and device.type == "cuda":
+        return importlib.import_module(f"{__name__}.cuda").REPLAY
+    return importlib.import_module(f"{__name__}.replay").BACKEND
 
-    return replay.BACKEND
+
+def as_function(routine: Routine, device: torch.device) -> Callable[..., Sequence[torch.Tensor]]:
+    """A function from the routine's reads to its writes, on PyTorch's kernels."""
+    if device.type == "cuda":
+        return importlib.import_module(f"{__name__}.cuda.kernels").as_function(routine, device)
+    return importlib.import_module(f"{__name__}.replay").as_function(routine)
 
 
 def compiling(device: torch.device) -> Backend:

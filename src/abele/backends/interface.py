@@ -7,8 +7,10 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from abele.ir import Routine
+from abele.ir import Routine, Tensors
 from abele.ir.program import Program
+from abele.optim.inplace import native_saving
+from abele.optim.plan import Plan
 
 
 class Options(NamedTuple):
@@ -17,6 +19,8 @@ class Options(NamedTuple):
     threads: int | None = None
     cache_dir: Path | None = None
     progress: bool = False
+    #: Whether compiled code that fails on its first run is an error. If not, PyTorch's kernels take its place.
+    must_compile: bool = True
 
 
 @dataclass
@@ -77,3 +81,5 @@ class Backend(NamedTuple):
     skips: Collection[str] = ()
     #: Seconds to compile a routine, and seconds saved on each run of it.
     estimate: Callable[[Routine], tuple[float, float]] = lambda _: (0.0, 0.0)
+    #: Seconds saved on each update of an optimizer with these slots.
+    update_saving: Callable[[Plan, Tensors], float] = native_saving

@@ -91,12 +91,15 @@ class Interpreter:
             case Timed(name, body):
                 return self._timed(name, self._block(body))
             case Advance():
-                return lambda: setattr(self, "_index", self._index + 1)
+                return self._advance
             case Stamp(row, moment):
                 return lambda: self._stamp(row, moment)
             case Run():
                 return self._recorded(Part(statement.routine.name), self._run(statement))
         return self._recorded(Part(statement.name), self._work(statement))
+
+    def _advance(self) -> None:
+        self._index += 1
 
     def _timed(self, name: str, block: Action) -> Action:
         def run() -> None:

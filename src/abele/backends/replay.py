@@ -18,6 +18,7 @@ from abele.ops.parts import write_part
 from abele.torch_compat.schemas import OpOverload, fast_call
 
 aten = torch.ops.aten
+Choice = Callable[[fx.Node], Callable[..., Any]]
 _HALVES = (torch.float16, torch.bfloat16)
 #: On a CPU these run many times slower in half precision than in float32.
 _SLOW_IN_HALF = {
@@ -44,11 +45,15 @@ def _widen(value: torch.Tensor) -> torch.Tensor:
     return value.float() if value.dtype in _HALVES else value
 
 
-def kernel_for(node: fx.Node) -> Callable[..., Any]:
-    """What to call for `node`. Half precision is widened where the CPU has a slow kernel for it, or none."""
+def kernel_for(node: fx.Node, within: Choice | None = None) -> Callable[..., Any]:
+    """What to call for `node`. Half precision is widened where the CPU has a slow kernel for it, or none.
+
+    `within` chooses for the nodes of its bodies.
+    """
     op: Any = node.target
     arguments: Any = node.args
-    if bodies := {position: as_function(arg) for position, arg in enumerate(arguments) if isinstance(arg, Routine)}:
+    routines = {position: arg for position, arg in enumerate(arguments) if isinstance(arg, Routine)}
+    if bodies := {position: as_function(body, within or kernel_for) for position, body in routines.items()}:
         return lambda *args, **kwargs: op.run(*itertools.starmap(bodies.get, enumerate(args)), **kwargs)
     specs = [spec_of(source) for source in node.all_input_nodes]
     if not isinstance(op, OpOverload) or not any(isinstance(s, TensorSpec) and s.dtype in _HALVES for s in specs):
@@ -67,7 +72,7 @@ def kernel_for(node: fx.Node) -> Callable[..., Any]:
     return in_half
 
 
-def as_function(routine: Routine) -> Callable[..., tuple[torch.Tensor, ...]]:
+def as_function(routine: Routine, choose: Choice = kernel_for) -> Callable[..., tuple[torch.Tensor, ...]]:
     """A function from the routine's reads to its writes. Its results may share memory with its arguments."""
     #: The user's line for each line of the function.
     origins: dict[int, str | None] = {}
@@ -102,7 +107,7 @@ def as_function(routine: Routine) -> Callable[..., tuple[torch.Tensor, ...]]:
             else:
                 arguments = [*map(show, node.args), *([f"**{show(node.kwargs)}"] if node.kwargs else [])]
                 arguments += ["undo=undo"] * (node.target is write_part)
-                call = f"{show(kernel_for(node))}({', '.join(arguments)})"
+                call = f"{show(choose(node))}({', '.join(arguments)})"
             dead = [names[source] for source in node.all_input_nodes if last_use[source] is node]
             lines.append(f"    {names[node]} = {call}" + (f"; del {', '.join(dead)}" if dead else ""))
             origins[len(lines)] = node.meta.get("line")

@@ -16,6 +16,7 @@ from abele.optim import OptimizerSpec, scaling
 from abele.passes.collectives import REPLICA, replicas
 from abele.passes.compose import renamed
 from abele.trace import Contact, trace
+from abele.trace.placement import HOST, meeting_on, moved
 
 
 @dataclass
@@ -70,7 +71,7 @@ class Tracer:
         reads |= {INPUT + name: spec for name, spec in self.model.inputs.items()}
         reads |= {slot: TensorSpec.of(value) for slot, value in self._scalars().items()}
         try:
-            routine = trace(step, reads, "micro_batch", self.device, contact)
+            routine = trace(step, reads, "micro_batch", contact=contact)
         except Untraceable as cause:
             return self.as_python(state, cause)
         routine = renamed(routine, {INPUT + name: OUTPUT + CHANGED + name for name in self.model.inputs})
@@ -86,7 +87,7 @@ class Tracer:
         """The slots of the first micro-batch on the first replica."""
         slots = {STATE + name: self._one_copy(name, value) for name, value in state.items()} | self._scalars()
         slots |= {INPUT + name: value for name, value in inputs.items()}
-        return slots | {RANDOM_KEY: torch.tensor([self.config.seed % 2**63, 0])}
+        return moved(slots, HOST) | {RANDOM_KEY: torch.tensor([self.config.seed % 2**63, 0])}
 
     def _one_copy(self, name: str, value: Tensor) -> Tensor:
         return value[0] if name in self.config.state_groups else value
@@ -126,7 +127,7 @@ class _Step:
             torch.set_grad_enabled(self.training or bool(self.wants_grad)),
             replicas(self.replica_count, slots[REPLICA]),
         ):
-            with Postponed() as postponed:
+            with Postponed() as postponed, meeting_on(slots[REPLICA].device):
                 result = self.forward(state, inputs)
             writes = {OUTPUT + name: value for name, value in result.outputs.items()}
             if self.training or result.gradients:

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from abele import backends
 from abele.backends.interpreter import store
-from abele.backends.replay import as_function
 from abele.errors import AbeleError
 from abele.ir import Tensors
 from abele.ir.program import Run, Work
@@ -25,13 +25,13 @@ def check_floats(draft: Draft) -> None:
     """Run each micro-batch op by op, under the checks."""
     for turn in draft.turns if draft.config.float_checks else ():
         (first,) = turn.body
-        work = _replayed(first) if isinstance(first, Run) else first
+        work = _replayed(first, draft.device) if isinstance(first, Run) else first
         assert isinstance(work, Work)
         turn.body = [dataclasses.replace(work, function=functools.partial(_checked, work.function))]
 
 
-def _replayed(run: Run) -> Work:
-    routine, function = run.routine, as_function(run.routine)
+def _replayed(run: Run, device: torch.device) -> Work:
+    routine, function = run.routine, backends.as_function(run.routine, device)
 
     def call(slots: Tensors, *_: Any) -> Tensors:
         values = function(*(slots[slot] for slot in routine.reads))

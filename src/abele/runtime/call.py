@@ -62,8 +62,8 @@ class Call:
             tensor = tensor.detach()
         if tensor.is_conj() or tensor.is_neg():
             tensor = tensor.resolve_conj().resolve_neg()
-        if tensor.device != self.device:
-            tensor = tensor.to(self.device, non_blocking=self.device.type == "cuda")
+        if not tensor.is_cpu:  # A GPU's backend takes those of the host as its steps need them.
+            tensor = tensor.to(self.device)
         try:
             return tensor.contiguous().view(shape)
         except RuntimeError:

@@ -6,7 +6,7 @@ import time
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from abele.errors import AbeleError
 from abele.ir import Model, StepConfig, Tensors, TensorSpec
 from abele.ir.step import ACCUM, STATE
 from abele.optim import HOST, OptimizerSpec
-from abele.optim.inplace import check_host_step, native_saving
+from abele.optim.inplace import check_host_step
 from abele.optim.plan import Plan
 from abele.passes import pipeline
 from abele.passes.collectives import check_grouping
@@ -94,7 +94,9 @@ class Engine:
     @contextmanager
     def _own_tensors(self) -> Iterator[None]:
         """Take the engine's turn, unaffected by the caller's inference mode and autocasting."""
-        with self.lock, torch.inference_mode(False), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+        with self.lock, torch.inference_mode(False), torch.no_grad(), ExitStack() as stack:
+            for kind in {"cpu", self.device.type}:  # A trace sees the CPU, whatever the device.
+                stack.enter_context(torch.autocast(kind, enabled=False))
             yield
 
     @contextmanager
@@ -306,7 +308,9 @@ class Engine:
     def _compile(self, backend: Backend) -> Compiled:
         settings, config = self.settings, self.config
         program = pipeline.build(self._draft(), {*settings.passes_off, *backend.skips}, settings.check)
-        options = Options(self.device, settings.threads, config.cache_dir, config.progress_bar)
+        options = Options(
+            self.device, settings.threads, config.cache_dir, config.progress_bar, settings.backend != "auto"
+        )
         return Compiled(backend, backend.compile(program, options), program.streams)
 
     def _all_seconds(self, variants: Iterable[Variant]) -> defaultdict[str, float]:
@@ -335,7 +339,7 @@ class Engine:
                 variant.reason = f"compiling failed: {error}"
                 warnings.warn(f"Abele cannot build native code and goes on with replay: {error}", stacklevel=2)
             variant.switch_at = float("inf")
-        variant.compiled = variant.compiled or self._compile(backends.replaying())
+        variant.compiled = variant.compiled or self._compile(backends.replaying(self.device))
         return variant.compiled
 
     def _why_not_native(self) -> str:
@@ -350,8 +354,11 @@ class Engine:
             return float("inf"), self._why_not_native()
         if backend != "auto":
             return 0 if backend == "native" else float("inf"), f"{self.settings.source} is {backend}"
-        cost, saving = backends.compiling(self.device).estimate(self.step.routine)
-        saving += native_saving(plan, self.state.shared) / (config.accumulation * config.replicas) if plan else 0
+        compiler = backends.compiling(self.device)
+        cost, saving = compiler.estimate(self.step.routine)
+        saving += (
+            compiler.update_saving(plan, self.state.shared) / (config.accumulation * config.replicas) if plan else 0
+        )
         if saving <= 0:
             return float("inf"), "native code would be no faster"
         return cost / saving, f"compiling pays only after {cost / saving:.0f} micro-batches"
@@ -381,7 +388,7 @@ class Engine:
             if not self.step.routine:
                 return {}
             stages, compiled = {"differentiate": str(self.step.routine)}, self.variant.compiled
-            skips = (compiled.backend if compiled else backends.replaying()).skips
+            skips = (compiled.backend if compiled else backends.replaying(self.device)).skips
             pipeline.build(self._draft(), {*self.settings.passes_off, *skips}, False, stages)
             return stages | dict(compiled.executable.stages if compiled else {})
 

@@ -19,7 +19,7 @@ from abele.optim.plan import real
 from abele.passes.differentiate import MicroStep
 from abele.passes.lockstep import exchanges
 from abele.runtime import portable
-from abele.runtime.distributed import device, place
+from abele.runtime.distributed import place
 from abele.runtime.engine import Engine
 from abele.runtime.files import PathLike, atomic_write, read_container, write_container
 from abele.torch_compat.lending import address, bytes_of
@@ -193,9 +193,8 @@ class Saved:
                 f"{self.path} holds no graph, because its model calls Python code as it runs. "
                 "Build the same model, and load the file into it."
             )
-        target = device(config.settings.get("device"))
-        with _understood(self.path), torch.autocast(target.type, enabled=False):
-            routine = portable.decode(self._manifest["graph"], self._tensors, target)
+        with _understood(self.path), torch.autocast("cpu", enabled=False):
+            routine = portable.decode(self._manifest["graph"], self._tensors, torch.device("cpu"))
             step = MicroStep.of(routine, self._manifest["scale_limit"])
         saved = self.config.replicas * self._manifest["processes"]
         present = config.replicas * (place().size if config.distributed else 1)

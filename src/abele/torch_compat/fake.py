@@ -67,6 +67,12 @@ class _Mode(fake_tensor.FakeTensorMode):
         return super().dispatch(func, types, args, kwargs or {})
 
 
+def results_of(function: Callable[[], Any]) -> Any:
+    """What `function` gives if every tensor that it makes is fake."""
+    with fake_tensor.FakeTensorMode(allow_non_fake_inputs=True):
+        return function()
+
+
 @contextmanager
 def fake_tensors(elsewhere: Callable[..., Any]) -> Iterator[None]:
     """Inside, every new tensor is fake. An op that another thread applies to one goes to `elsewhere`.

@@ -5,11 +5,27 @@ from typing import Any
 
 import torch
 
+#: Half precision is rounded after each op, as eager PyTorch rounds it. The caller makes its own CUDA graphs.
+_OPTIONS = {"emulate_precision_casts": True, "triton.cudagraphs": False}
 
-def fused_kernels(function: Callable[..., Any], examples: Sequence[torch.Tensor]) -> Callable[..., Any]:
-    """Compile a pure function for tensors like `examples`."""
-    from torch._inductor import compile as compile_graph
+
+def graph_of(procedure: Callable[..., None], like: Sequence[Any], device: torch.device) -> tuple[Any, list[Any]]:
+    """The graph of a procedure on contiguous tensors with these shapes and dtypes, and stand-ins for those."""
+    from torch._subclasses import FakeTensorMode
     from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    graph = make_fx(lambda *tensors: function(*tensors), tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
-    return compile_graph(graph, list(examples), {"emulate_precision_casts": True})
+    def function(*tensors: torch.Tensor) -> tuple[()]:
+        procedure(*tensors)
+        return ()
+
+    with FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True):
+        examples = [torch.empty(spec.shape, dtype=spec.dtype, device=device) for spec in like]
+    return make_fx(function, tracing_mode="fake")(*examples), examples
+
+
+def fused_kernels(graph: Any, examples: list[Any]) -> Callable[..., Any]:
+    """Compile what `graph_of` gave. The result changes its arguments in place, and none may overlap another."""
+    from torch._inductor import compile as compile_graph
+
+    return compile_graph(graph, examples, dict(_OPTIONS))

@@ -21,6 +21,7 @@ from abele.trace.attention import attention_as_one_op
 from abele.trace.escapes import Contact, make_real, on_another_thread
 from abele.trace.interrupts import holding_interrupts
 from abele.trace.lines import user_line
+from abele.trace.placement import HOST, placed
 from abele.trace.random import GENERATOR_LOCK
 from abele.trace.recorder import Recorder
 
@@ -67,9 +68,10 @@ def trace(
     """Run `function` once on tensors without values, and record how its results follow from `reads`.
 
     A read slot that it changes in place is written too, and real tensors that it meets become constants. Any tensor
-    that it leaves behind becomes real. With a `contact`, the routine writes those too.
+    that it leaves behind becomes real. With a `contact`, the routine writes those too. The function sees the CPU
+    whatever the `device`, on which the routine is then placed.
     """
-    recorder = Recorder(torch.device(device), contact or Contact())
+    recorder = Recorder(HOST, contact or Contact())
     with no_modes(), _portable_ops(), torch.inference_mode(False):
         try:
             with fake_tensors(functools.partial(on_another_thread, recorder)), recorder:
@@ -88,7 +90,7 @@ def trace(
         line = next(storage.contents.meta.get("line", "") for _, storage in recorder.constants if storage.version)
         raise Untraceable("it changes in place a tensor that is not an input, a parameter or a buffer", line)
     routine.set_writes(routine.write_nodes | (left if contact else {}))
-    return routine
+    return routine if torch.device(device) == HOST else placed(routine, torch.device(device))
 
 
 def _record(

@@ -12,6 +12,7 @@ import torch
 
 from abele.ir import TensorSpec, primitive
 from abele.ir.trees import map_leaves
+from abele.torch_compat.fake import is_fake
 from abele.torch_compat.modes import active_modes
 
 _MASK = 2**64 - 1
@@ -36,9 +37,35 @@ def _int32(bits: int) -> int:
     return (bits + 2**31) % 2**32 - 2**31
 
 
+def _logical_shift(x: torch.Tensor, shift: int) -> torch.Tensor:
+    return (x >> shift) & (2 ** (64 - shift) - 1)
+
+
+def _signed(number: int) -> int:
+    return (number + 2**63) % 2**64 - 2**63
+
+
+def hashed(key: torch.Tensor, site: int, shape: Sequence[int]) -> torch.Tensor:
+    """The 24 bits behind each number of `uniform`, by tensor arithmetic alone, so that the key may stay on a GPU."""
+    bits = torch.zeros_like(key[0])
+    for word in (key[0], key[1], site):
+        bits = bits + word + _signed(0x9E3779B97F4A7C15)
+        bits = (bits ^ _logical_shift(bits, 30)) * _signed(0xBF58476D1CE4E5B9)
+        bits = (bits ^ _logical_shift(bits, 27)) * _signed(0x94D049BB133111EB)
+        bits = bits ^ _logical_shift(bits, 31)
+    # In int64, masked to 32 bits, because Inductor may assume that positions do not overflow.
+    x = (torch.arange(math.prod(shape), device=key.device) + (bits & 0xFFFFFFFF)) & 0xFFFFFFFF
+    for shift, factor, salted in HASH_ROUNDS:
+        x = x ^ (x >> shift)
+        x = ((x + _logical_shift(bits, 32) if salted else x) * factor) & 0xFFFFFFFF
+    return (x >> 8).view(tuple(shape))
+
+
 @primitive(lambda key, site, shape: TensorSpec(tuple(shape), torch.float32))
 def uniform(key: torch.Tensor, site: int, shape: Sequence[int]) -> torch.Tensor:
     """float32 numbers in [0, 1): a keyed hash of each element's position."""
+    if not key.is_cpu or is_fake(key):
+        return hashed(key, site, shape).float() * 2.0**-24
     bits = mix(key, site)
     x = torch.arange(math.prod(shape), dtype=torch.int32, device=key.device).add_(_int32(bits))
     for shift, factor, salted in HASH_ROUNDS:

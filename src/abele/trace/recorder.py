@@ -28,6 +28,7 @@ from abele.trace.frame import Frame, spec_tree
 from abele.trace.interrupts import allow_interrupt
 from abele.trace.lines import user_line
 from abele.trace.memory import Layout, Storage
+from abele.trace.placement import as_on_host
 from abele.trace.random import seeded
 from abele.trace.rewrites import FILLS, REWRITES
 
@@ -114,6 +115,7 @@ class Recorder(DispatchMode):
 
     def _dispatch(self, op: OpOverload, given: Any, kwargs: Any) -> Any:
         allow_interrupt()
+        kwargs = as_on_host(kwargs) if "device" in kwargs else kwargs
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default) and not is_fake(given[0]):
             return self.as_constant(given[0])
         args, kwargs = _map_tensors(self.fake, (given, kwargs))
@@ -258,8 +260,8 @@ class Recorder(DispatchMode):
         if real.layout != torch.strided:
             raise Untraceable("it uses a sparse tensor")
         with no_modes():
-            snapshot = real.detach().clone(memory_format=torch.contiguous_format)
-        twin = self.empty(TensorSpec.of(real), real.device, real)
+            snapshot = real.detach().clone(memory_format=torch.contiguous_format).to(as_on_host(real.device))
+        twin = self.empty(TensorSpec.of(real), snapshot.device, real)
         self.frame.bind(twin, self.frame.emit(constant, TensorSpec.of(real), snapshot))
         return twin
 

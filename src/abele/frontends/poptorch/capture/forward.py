@@ -166,7 +166,8 @@ class Capture:
             this.notes["losses"] = losses = Losses()
             if self.snapshot:
                 this.on_host = self.snapshot.excusing
-            observer = Observer(this, replacements, names, self.device, bool(self.blocks or input_blocks))
+            device = recorder.device if recorder else self.device
+            observer = Observer(this, replacements, names, device, bool(self.blocks or input_blocks))
             arguments = self.arguments.with_tensors(given, set(map(id, self.objects)))
             before = Snapshot({"": arguments.named()}, code=False) if self._is_nested else None
             with self._surroundings(this, stand_ins, names, first), observer:
@@ -276,7 +277,7 @@ class Capture:
     def _surroundings(
         self, this: context.Pass, stand_ins: Tensors, names: TensorNames | None, first: bool
     ) -> Iterator[None]:
-        options, target = self.options, self.device
+        options = self.options
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._on_device(this, stand_ins))
             stack.enter_context(leniency.recurrent_layers_of_any_dtype(self.module))
@@ -284,8 +285,6 @@ class Capture:
                 stack.enter_context(module_scopes(dict(self.module.named_modules()), this.scopes))
             if self.overwrites_saved:
                 stack.enter_context(leniency.keeping_saved_values())
-            if target.type != "cpu":
-                stack.enter_context(target)
             if first:
                 options._execution_strategy.onStartTracing()
                 stack.callback(options._execution_strategy.onEndTracing)

@@ -1,0 +1,85 @@
+"""All that the backend asks of `torch.cuda`: the streams that a program's calls run on, and its CUDA graphs."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abele.collector import collector_paused
+from abele.torch_compat.precision import exact_convolutions
+
+#: A smaller copy takes longer to start than to run.
+_CHUNK_BYTES = 1 << 20
+#: Torch allows one capture at a time in a process.
+_CAPTURING = threading.Lock()
+
+
+class Lane:
+    """A stream for the steps, which is also where they are captured, and one for the inputs."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.steps, self.copies = torch.cuda.Stream(device), torch.cuda.Stream(device)
+        #: No graph leaves a result in memory of its own, so all share it, in whatever order they run.
+        self._graphs: list[Any] = []
+
+    @contextmanager
+    def call(self) -> Iterator[None]:
+        """Inside, work goes to this lane, after all that the caller has launched. It is complete at the end."""
+        with torch.cuda.device(self.device), exact_convolutions():
+            for stream in (self.steps, self.copies):
+                stream.wait_stream(torch.cuda.current_stream(self.device))
+            try:
+                with torch.cuda.stream(self.steps):
+                    yield
+            finally:
+                self.copies.synchronize()
+                self.steps.synchronize()
+
+    def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
+        """Within a call, record what `launch` would do, without doing it. The result does it."""
+        graph = torch.cuda.CUDAGraph()
+        # Collecting another graph would end the capture, and so would a loader's thread in the global mode.
+        with _CAPTURING, collector_paused():
+            self.steps.synchronize()
+            torch.cuda.empty_cache()  # A graph cannot use cached memory, nor free it during a capture.
+            graph.capture_begin(self._graphs[0].pool() if self._graphs else None, capture_error_mode="thread_local")
+            try:
+                launch()
+            except BaseException:
+                with suppress(RuntimeError):
+                    graph.capture_end()
+                raise
+            graph.capture_end()
+        self._graphs.append(graph)
+        return graph.replay
+
+
+class Upload:
+    """One input of a call on its way to the GPU, a chunk ahead of the micro-batch that is being launched."""
+
+    def __init__(self, lane: Lane, source: Tensor) -> None:
+        self._lane, self._source = lane, source
+        self._rows = max(1, _CHUNK_BYTES * len(source) // max(source.nbytes, 1))
+        # The memory belongs to the stream that first writes it, and lasts until the lane's call is complete.
+        with torch.cuda.stream(lane.copies):
+            self.tensor = torch.empty(source.shape, dtype=source.dtype, device=lane.device)
+        self._arrivals: deque[Any] = deque()
+        self._send(0)
+
+    def _send(self, start: int) -> None:
+        if start < len(self._source):
+            rows = slice(start, start + self._rows)
+            with torch.cuda.stream(self._lane.copies):
+                self.tensor[rows].copy_(self._source[rows].pin_memory(), non_blocking=True)
+            self._arrivals.append(self._lane.copies.record_event())
+
+    def need(self, row: int) -> None:
+        """Steps that are launched from now on may read this row. Rows are asked for in order."""
+        if row % self._rows == 0:
+            self._lane.steps.wait_event(self._arrivals.popleft())
+            self._send(row + self._rows)

@@ -1,0 +1,129 @@
+"""Consecutive nodes as a procedure that writes its results where they are wanted, and so returns nothing."""
+
+import functools
+import time
+import warnings
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from abele.backends.blame import blame
+from abele.backends.cuda import kernels
+from abele.backends.cuda.lane import Lane
+from abele.backends.interface import Options, Part
+from abele.errors import CompileError
+from abele.ir import TensorSpec, interpret
+from abele.torch_compat import inductor
+from abele.torch_compat.fake import storage_id
+
+
+@dataclass
+class Context:
+    """What all the pieces of one program share."""
+
+    options: Options
+    #: None on a CPU, where the segments run all the same.
+    lane: Lane | None
+    departures: list[Part] = field(default_factory=list)
+    #: The bytes of all the buffers that pass values on.
+    held: int = 0
+    #: Whether further CUDA graphs may be captured.
+    captures: bool = True
+
+    def buffer(self, spec: TensorSpec) -> Tensor:
+        tensor = torch.zeros(spec.shape, dtype=spec.dtype, device=self.options.device)
+        self.held += tensor.nbytes
+        return tensor
+
+    def depart(self, node: fx.Node, reason: str) -> Part:
+        self.departures.append(Part(str(node.target), node.meta.get("line") or "", reason))
+        return self.departures[-1]
+
+    def give_up(self, what: str, instead: str, error: Exception) -> None:
+        self.captures = False
+        self.departures.append(Part(what, reason=f"{instead}, since it failed: {error}"))
+        warnings.warn(f"Abele's {what} failed on the GPU, and {instead}: {error}", stacklevel=2)
+
+
+class Segment:
+    """Runs its nodes one by one. Its arguments are the tensors at its `places`, of which it changes the `results`."""
+
+    def __init__(self, nodes: Sequence[fx.Node], results: Mapping[Hashable, fx.Node], context: Context) -> None:
+        self.nodes, self.results, self.context = nodes, results, context
+        inside, used = set(nodes), [*(source for node in nodes for source in node.all_input_nodes), *results.values()]
+        self.places: list[Any] = list(dict.fromkeys([*(node for node in used if node not in inside), *results]))
+        self._kernel_for = functools.cache(functools.partial(kernels.kernel_for, device=context.options.device))
+
+    def _carry_out(self, kernel_for: Callable[[fx.Node], Any], *tensors: Tensor) -> None:
+        def apply(node: fx.Node, args: Any, kwargs: Any) -> Any:
+            try:
+                return kernel_for(node)(*args, **kwargs)
+            except Exception as error:
+                blame(error, node.meta.get("line"))
+                raise
+
+        given = dict(zip(self.places, tensors, strict=True))
+        values = interpret(self.nodes, dict(given), apply, set(self.results.values()))
+        # All reads happen before any write, so a result that is a view of a target is copied first.
+        changing = {storage_id(given[place]) for place in self.results}
+        results = {place: values[node] for place, node in self.results.items()}
+        results = {place: x.clone() if storage_id(x) in changing else x for place, x in results.items()}
+        for place, value in results.items():
+            given[place].copy_(value)
+
+    def __call__(self, *tensors: Tensor) -> None:
+        self._carry_out(self._kernel_for, *tensors)
+
+
+class Apart(Segment):
+    """A node that runs between the CUDA graphs, with those that pick its results apart."""
+
+    def __init__(self, nodes: Sequence[fx.Node], results: Mapping[Hashable, fx.Node], context: Context) -> None:
+        super().__init__(nodes, results, context)
+        self._part = context.depart(nodes[0], kernels.why_apart(nodes[0]))
+
+    def __call__(self, *tensors: Tensor) -> None:
+        if self.context.lane:
+            self.context.lane.steps.synchronize()  # So that its time is its own.
+        start = time.perf_counter()
+        super().__call__(*tensors)
+        self._part.seconds += time.perf_counter() - start
+
+
+class Fused(Segment):
+    """Nodes that Inductor has compiled."""
+
+    def compile(self, specs: Mapping[Any, TensorSpec]) -> None:
+        procedure = functools.partial(self._carry_out, fusable)
+        try:
+            traced = inductor.graph_of(procedure, [specs[place] for place in self.places], self.context.options.device)
+            self._compiled = inductor.fused_kernels(*traced)
+        except Exception as error:
+            raise CompileError(f"Inductor could not compile the step: {error}") from error
+        self._run: Callable[..., Any] = self._first_run
+
+    def __call__(self, *tensors: Tensor) -> None:
+        self._run(*tensors)
+
+    def _first_run(self, *tensors: Tensor) -> None:
+        """Kernels are loaded and tuned now, which can fail half way. Made-up inputs could hold a bad index."""
+        changing = [tensor for place, tensor in zip(self.places, tensors, strict=True) if place in self.results]
+        before = [tensor.to("cpu", copy=True) for tensor in changing]
+        try:
+            self._compiled(*tensors)
+            self._run = self._compiled
+        except Exception as error:
+            for tensor, value in zip(changing, before, strict=True):
+                tensor.copy_(value)
+            if self.context.options.must_compile:
+                raise CompileError(f"Inductor's kernels failed on their first run: {error}") from error
+            super().__call__(*tensors)
+            self._run = super().__call__
+            self.context.give_up("compiled code", "PyTorch's kernels run in its place", error)
+
+
+def fusable(node: fx.Node) -> Any:
+    return kernels.FUSED.get(node.target, node.target)

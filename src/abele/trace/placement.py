@@ -1,0 +1,80 @@
+"""Devices. Every function is recorded as on the CPU, so its graph is the same everywhere, and is then placed."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from abele.ir import Routine, constant
+from abele.ir.trees import leaves, map_leaves
+from abele.torch_compat.schemas import OpOverload, named_arguments
+from abele.trace.random import seeded
+
+HOST = torch.device("cpu")
+#: These hand a tensor's memory to code that can read only the host's.
+_READ_MEMORY = ("numpy", "__array__")
+#: These take lengths, as their second argument, from the host alone.
+_PACKS = ("_pack_padded_sequence", "_pad_packed_sequence")
+#: These go by the identity of their tensors, or may need one of them on the host.
+_KEEP_PLACES = ("grad", "backward", "__set__", "lstm", "gru", "rnn_tanh", "rnn_relu", "tensor_split")
+
+
+def as_on_host(arguments: Any) -> Any:
+    """The arguments of an op, with the CPU for each GPU that they name."""
+    return map_leaves(lambda device: HOST if device.type == "cuda" else device, arguments, torch.device)
+
+
+def placed(routine: Routine, device: torch.device) -> Routine:
+    """The routine that makes all its tensors on `device`, and moves its constants there."""
+    routine = routine.copy()
+    for node in list(routine.graph.nodes):
+        if node.op != "call_function":
+            continue
+        if node.target is constant:
+            with routine.graph.inserting_after(node):
+                copy = routine.graph.call_function(torch.ops.aten._to_copy.default, (), {"device": device})
+            node.replace_all_uses_with(copy)
+            copy.args, copy.meta = (node,), dict(node.meta)
+            continue
+        node.args = tuple(placed(arg, device) if isinstance(arg, Routine) else arg for arg in node.args)
+        op = node.args[2] if node.target is seeded else node.target
+        if isinstance(op, OpOverload) and "pin_memory" in named_arguments(op, (), {}):
+            node.kwargs = {**node.kwargs, "device": device, "pin_memory": None}
+        elif any(isinstance(arg, torch.device) for arg in (*node.args, *node.kwargs.values())):
+            node.args, node.kwargs = map_leaves(lambda _: device, (node.args, node.kwargs), torch.device)
+    return routine
+
+
+def moved(tree: Any, device: torch.device) -> Any:
+    """The tensors in `tree` on `device`, which also replaces any device that it names."""
+    return map_leaves(lambda x: x.to(device) if isinstance(x, Tensor) else device, tree, Tensor | torch.device)
+
+
+def meeting_on(device: torch.device) -> AbstractContextManager[Any]:
+    """For a forward pass that runs as Python. A tensor of the host's goes to `device` when it meets one from there."""
+    return nullcontext() if device == HOST else _Meeting(device)
+
+
+class _Meeting(TorchFunctionMode):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name in _READ_MEMORY:
+            return func(args[0].cpu(), *args[1:], **kwargs)
+        if name in _PACKS:
+            return func(args[0], args[1].cpu(), *args[2:], **kwargs)
+        in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        target = kwargs.get("out", args[0] if in_place and args else None)
+        if (generator := kwargs.get("generator")) is not None and generator.device.type == "cpu":
+            result = func(*moved(args, HOST), **moved(kwargs, HOST))
+            return target.copy_(result) if isinstance(target, Tensor) and result is not target else result
+        if name not in _KEEP_PLACES and len({tensor.device for tensor in leaves((args, kwargs), Tensor)}) > 1:
+            where = target.device if isinstance(target, Tensor) else self.device
+            args, kwargs = map_leaves(lambda tensor: tensor.to(where), (args, kwargs), Tensor)
+        return func(*args, **kwargs)
