@@ -13,7 +13,9 @@ _CYCLES = {
     **dict.fromkeys(("const", "load", "total", "bits"), 0.0),
     **dict.fromkeys(("div", "sqrt"), 4.0),
     **dict.fromkeys(("exp", "log", "tanh", "erf", "log1p", "expm1"), 12.0),
-    **dict.fromkeys(("sin", "cos", "tan", "log2", "log10", "exp2", "atan", "erfc", "pow"), 200.0),
+    **dict.fromkeys(("sin", "cos", "tan", "log2", "log10", "exp2", "atan", "atan2", "fmod"), 20.0),
+    "pow": 50.0,
+    "erfc": 200.0,
 }
 _SIMPLE, _TRANSPOSED, _HORIZONTAL = 0.5, 3.0, 12.0
 

@@ -15,6 +15,8 @@ COMPUTED_AS = {
     **dict.fromkeys((torch.float16, torch.bfloat16), torch.float32),
     **dict.fromkeys((torch.int8, torch.uint8, torch.int16), torch.int32),
 }
+_SAME_SIZE = {torch.float32: torch.int32, torch.float64: torch.int64}
+_SAME_SIZE |= {whole: real for real, whole in _SAME_SIZE.items()}
 
 
 @dataclass(eq=False)
@@ -78,6 +80,10 @@ class Scalar:
 
     def unary(self, op: str) -> "Scalar":
         return Scalar(op, self.dtype, self)
+
+    def bits(self) -> "Scalar":
+        """A float's bits as an integer, or the reverse."""
+        return Scalar("bits", _SAME_SIZE[self.dtype], self)
 
     def __add__(self, other: Any) -> "Scalar":
         return self.binary("or" if self.dtype == torch.bool else "add", other)

@@ -13,7 +13,7 @@ from abele.backends.native.kernel import Store
 from abele.backends.native.scalar import COMPUTED_AS, Buffer, Scalar, bottom_up
 
 _IN_MEMORY = {
-    torch.float32: "f32",
+    **dict.fromkeys((torch.float32, torch.complex64), "f32"),  # A complex number is read a part at a time.
     torch.float64: "f64",
     torch.int32: "i32",
     torch.int64: "i64",
@@ -52,7 +52,7 @@ def _widen(text: str, dtype: torch.dtype, vector: bool) -> str:
         return f"from_{_HALVES[dtype]}({text})"
     if dtype == torch.bool:
         return f"truth({_convert(text, 'i32', vector)} != 0)"
-    return text if COMPUTED_AS[dtype] == dtype else _convert(text, "i32", vector)
+    return text if COMPUTED_AS.get(dtype, dtype) == dtype else _convert(text, "i32", vector)
 
 
 def _narrow(text: str, dtype: torch.dtype, vector: bool) -> str:
