@@ -109,7 +109,7 @@ def test_carried_values_that_change_places_or_stay():
 
 def test_a_call_to_torch_within_a_loop(backend):
     def forward(x):
-        return poptorch.for_loop(4, lambda h: h.sort().values.flip(0) + torch.arange(5), [x])[0]
+        return poptorch.for_loop(4, lambda h: h.lgamma().flip(0) + torch.arange(5), [x])[0]
 
     x = torch.randn(5)
     assert_close(poptorch.inferenceModel(forward)(x), forward(x))
@@ -265,7 +265,7 @@ def test_the_report_says_why_an_op_is_left_to_torch():
 
 def test_a_profile_has_each_kernel_with_its_line_and_rate(tmp_path, monkeypatch):
     def forward(m, x):
-        return poptorch.for_loop(5000, lambda h: m.fc(h).tanh(), [x])[0].sort().values
+        return poptorch.for_loop(5000, lambda h: m.fc(h).tanh(), [x])[0].lgamma()
 
     monkeypatch.setenv("ABELE_BACKEND", "replay")
     model, x = Apply(forward, fc=nn.Linear(16, 16)), torch.randn(4, 16)
@@ -274,7 +274,7 @@ def test_a_profile_has_each_kernel_with_its_line_and_rate(tmp_path, monkeypatch)
     assert_close(profile.result, model(x))
     (product,) = [kernel for kernel in profile.kernels if kernel.flops]
     assert (product.flops, product.runs) == (2 * 4 * 16 * 16, 5000) and product.line.startswith(__file__)
-    assert all(text in str(profile) for text in ("GFLOP/s", "GB/s", "aten.sort"))
+    assert all(text in str(profile) for text in ("GFLOP/s", "GB/s", "aten.lgamma"))
     profile.export_chrome_trace(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert len(events) == sum(kernel.runs for kernel in profile.kernels)

@@ -115,8 +115,8 @@ def test_arguments_are_all_read_before_any_is_changed():
 
 def test_ops_without_a_kernel_run_on_torchs():
     def function(x):
-        return torch.fft.rfft(x.cumsum(1).tanh()) * 2, (x.sort(0).values @ x.T).exp()
+        return torch.fft.rfft(x.lgamma().tanh()) * 2, (x.kthvalue(2, 0).values @ x.T).exp()
 
     x = torch.randn(5, 8) / 3
     assert_as_eager(function, x, **CLOSE)
-    assert any("cumsum" in line for line in calls_in(function, x))
+    assert any("lgamma" in line for line in calls_in(function, x))

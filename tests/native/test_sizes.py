@@ -136,8 +136,7 @@ def test_transposing_in_square_tiles(check):
 
 LIMITS = {
     "float64 product": (lambda n: (lambda a, b: a.double() @ b.double(), (n, 16), (16, 32)), 32),
-    "function of the C library": (lambda n: (torch.sin, (n,)), 512),
-    "pooling window": (lambda n: (with_gradients(lambda x: F.max_pool2d(x, n, 5)), (1, 3, 20, 20)), 7),
+    "function of the C library": (lambda n: (torch.erfc, (n,)), 512),
     "phases of a stride": (lambda n: (lambda x, w: F.conv_transpose2d(x, w, stride=n), (1, 2, 3, 3), (2, 3, 5, 5)), 4),
 }
 
@@ -153,12 +152,12 @@ def test_both_sides_of_a_limit_beyond_which_torch_takes_over(check, name):
 def test_threads_meet_around_scatters_checks_and_calls(check):
     def rounds(x, weight, source, sink):
         for _ in range(2):
-            x = torch.zeros_like(x).index_add(0, sink, (x @ weight)[source].tanh()).cumsum(1) / 9
+            x = torch.special.i0e(torch.zeros_like(x).index_add(0, sink, (x @ weight)[source].tanh()))
         return x
 
     args = torch.randn(500, 40), torch.randn(40, 40) / 6, *torch.randint(500, (2, 3000))
     executable = check(with_gradients(rounds), *args, tolerance=1e-4)
-    assert "cumsum" in calls(executable) and "check:" in executable.stages["schedule"]
+    assert "special_i0e" in calls(executable) and "check:" in executable.stages["schedule"]
 
 
 @pytest.mark.parametrize("team", TEAMS)

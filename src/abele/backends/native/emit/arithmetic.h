@@ -56,15 +56,16 @@ template <class T> INLINE T op_not(T x) { return ~x; }
   INLINE f32 op_##name(f32 x) { return __builtin_##function##f(x); } \
   INLINE f64 op_##name(f64 x) { return __builtin_##function(x); }    \
   BY_LANE_1(op_##name, vf64)
-#define ALL_FROM_LIBM(name) FROM_LIBM(name, name) BY_LANE_1(op_##name, vf32)
-ALL_FROM_LIBM(sin) ALL_FROM_LIBM(cos) ALL_FROM_LIBM(tan) ALL_FROM_LIBM(atan)
-ALL_FROM_LIBM(log2) ALL_FROM_LIBM(log10) ALL_FROM_LIBM(exp2) ALL_FROM_LIBM(erfc)
+FROM_LIBM(sin, sin) FROM_LIBM(cos, cos) FROM_LIBM(tan, tan) FROM_LIBM(atan, atan)
+FROM_LIBM(log2, log2) FROM_LIBM(log10, log10) FROM_LIBM(exp2, exp2) FROM_LIBM(erfc, erfc) BY_LANE_1(op_erfc, vf32)
 FROM_LIBM(exp, exp) FROM_LIBM(expm1, expm1) FROM_LIBM(log, log) FROM_LIBM(log1p, log1p)
 FROM_LIBM(tanh, tanh) FROM_LIBM(erf, erf) FROM_LIBM(sqrt, sqrt) FROM_LIBM(abs, fabs)
 FROM_LIBM(floor, floor) FROM_LIBM(ceil, ceil) FROM_LIBM(trunc, trunc) FROM_LIBM(round, rint)
-INLINE f32 op_pow(f32 a, f32 b) { return __builtin_powf(a, b); }
-INLINE f64 op_pow(f64 a, f64 b) { return __builtin_pow(a, b); }
-BY_LANE_2(op_pow, vf32) BY_LANE_2(op_pow, vf64)
+#define BINARY_FROM_LIBM(name)                                             \
+  INLINE f32 op_##name(f32 a, f32 b) { return __builtin_##name##f(a, b); } \
+  INLINE f64 op_##name(f64 a, f64 b) { return __builtin_##name(a, b); }    \
+  BY_LANE_2(op_##name, vf64)
+BINARY_FROM_LIBM(pow) BINARY_FROM_LIBM(fmod) BINARY_FROM_LIBM(atan2)
 
 #ifdef REGISTER
 #define INSTRUCTION(name, text) INLINE vf32 op_##name(vf32 x) { asm(text " %0, %0" : "+" REGISTER(x)); return x; }
@@ -93,21 +94,23 @@ template <class... Rest> INLINE vf32 polynomial(vf32 x, f32 highest, Rest... res
   return sum;
 }
 
+INLINE vf32 small_expm1(vf32 x) {
+  return fused(polynomial(x, 0.00138825097f, 0.00836658012, 0.0416672006, 0.166665435, 0.49999997), x * x, x);
+}
 // exp(x) is 2^n * (1 + excess). The low bits of `exponent` hold n + bias.
 struct Exponential { vu32 exponent; vf32 excess; };
 INLINE Exponential exponential(vf32 x, int bias) {
   const f32 whole = 0x1.8p23f + bias;
   vf32 shifted = fused(x, splat(1.44269504f), splat(whole)), n = shifted - whole;
   vf32 r = fused(n, splat(2.12194440e-4f), fused(n, splat(-0.693359375f), x));
-  vf32 series = polynomial(r, 0.00138825097f, 0.00836658012, 0.0416672006, 0.166665435, 0.49999997);
-  return {vu32(shifted), fused(series, r * r, r)};
+  return {vu32(shifted), small_expm1(r)};
 }
-INLINE vf32 op_exp(vf32 x) {
-  // Two factors of about 2^(n / 2) reach every result, down to the denormal ones. At the lower limit both are zero.
-  auto [exponent, excess] = exponential(limit(x, -176.0f, 89.0f), 254);
-  vu32 first = exponent >> 1 << 23, second = (exponent << 23) - first;
-  return fused(excess, vf32(first), vf32(first)) * vf32(second);
+// The bias is 254. Two factors of about 2^(n / 2) reach every result, denormal ones too. At n = -254 both are zero.
+INLINE vf32 with_exponent(Exponential x) {
+  vu32 first = x.exponent >> 1 << 23, second = (x.exponent << 23) - first;
+  return fused(x.excess, vf32(first), vf32(first)) * vf32(second);
 }
+INLINE vf32 op_exp(vf32 x) { return with_exponent(exponential(limit(x, -176.0f, 89.0f), 254)); }
 // Half of expm1(x), for x from -87.5 to 89. Halving keeps 2^128 in range.
 INLINE vf32 half_expm1(vf32 x) {
   auto [exponent, excess] = exponential(x, 126);
@@ -149,12 +152,115 @@ INLINE vf32 op_erf(vf32 x) {
   return square > 14.5f ? with_sign_of(splat(1.0f), x) : limit(x * (above / below), -1.0f, 1.0f);
 }
 
+// Where `hard` is true, the C library's result takes the place of `y`.
+template <class F> static __attribute__((noinline, cold)) vf32 by_libm(vi32 hard, vf32 y, vf32 a, vf32 b, F function) {
+  EACH_LANE(l) if (hard[l]) y[l] = function(a[l], b[l]);
+  return y;
+}
+template <class F> INLINE vf32 mended(vi32 hard, vf32 y, vf32 a, vf32 b, F function) {
+  return __builtin_expect(any(hard), 0) ? by_libm(hard, y, a, b, function) : y;
+}
+
+// |x| is a number of quarter turns and a rest, with this sine and cosine. Float64 finds the rest, for |x| below 2^28.
+struct Angle { vi32 quarters; vf32 sine, cosine; };
+INLINE Angle angle(vf32 x) {
+  vf64 size = convert(op_abs(x), vf64), n = size * 0.63661977236758134 + 0x1.8p52 - 0x1.8p52;
+  vf32 r = convert(size - n * 1.57079631090164184570 - n * 1.58932547735281966916e-8, vf32), z = r * r;
+  return {convert(n, vi32), fused(polynomial(z, -1.9515295891e-4f, 8.3321608736e-3, -1.6666654611e-1), z * r, r),
+          polynomial(z, 2.443315711809948e-5f, -1.388731625493765e-3, 4.166664568298827e-2, -0.5, 1.0)};
+}
+// Negates where `flips` is negative.
+INLINE vf32 flipped(vf32 x, vi32 flips) { return vf32(vi32(x) ^ (flips & ~0x7FFFFFFF)); }
+#define OF_ANGLE(name, result)                                                                   \
+  INLINE vf32 op_##name(vf32 x) {                                                                \
+    auto [quarters, sine, cosine] = angle(x);                                                    \
+    const vi32 odd = quarters << 31;                                                             \
+    return mended(op_abs(x) >= 0x1p28f, result, x, x, [](f32 a, f32) { return op_##name(a); }); \
+  }
+OF_ANGLE(sin, flipped(op_where(odd, cosine, sine), quarters << 30 ^ vi32(x)))
+OF_ANGLE(cos, flipped(op_where(odd, sine, cosine), (quarters + 1) << 30))
+OF_ANGLE(tan, flipped(op_where(odd, cosine, sine) / op_where(odd, sine, cosine), odd ^ vi32(x)))
+
+INLINE vf32 op_atan(vf32 x) {
+  // The tangents of 3/8 and 1/8 of pi divide the ranges.
+  vf32 size = op_abs(x);
+  vi32 high = size > 2.41421356f, middle = size > 0.414213562f;
+  vf32 r = (high ? splat(-1.0f) : middle ? size - 1.0f : size) / (high ? size : middle ? size + 1.0f : splat(1.0f));
+  vf32 series = polynomial(r * r, 8.05374449538e-2f, -1.38776856032e-1, 1.99777106478e-1, -3.33329491539e-1);
+  vf32 eighths = high ? splat(2.0f) : middle ? splat(1.0f) : vf32{};
+  return with_sign_of(fused(series, r * r * r, eighths * -2.18556941e-8f) + r + eighths * 0.785398185f, x);
+}
+INLINE vf32 op_atan2(vf32 y, vf32 x) {
+  vf32 size = op_atan((y == 0.0f) & (x == x) ? vf32{} : op_abs(y) == op_abs(x) ? splat(1.0f) : op_abs(y / x));
+  return with_sign_of(op_where(vi32(x), -8.74227766e-8f - size + 3.14159274f, size), y);
+}
+
+INLINE vf32 op_fmod(vf32 a, vf32 b) {
+  vf64 top = convert(a, vf64), bottom = convert(b, vf64), ratio = top / bottom;
+  vf32 rest = convert(top - convert(convert(ratio, vi32), vf64) * bottom, vf32);
+  vi32 exact = (op_abs(convert(ratio, vf32)) < 0x1p28f) & (op_abs(b) < __builtin_inff());
+  return mended(~exact, with_sign_of(op_abs(rest), a), a, b, [](f32 a, f32 b) { return op_fmod(a, b); });
+}
+
+// log2(x) is `whole` + 2 / log(2) * atanh((m - 1) / (m + 1)). `whole` is not finite if the logarithm is not.
+struct Binade { vf32 whole, m; };
+INLINE Binade binade(vf32 x) {
+  vi32 denormal = x < 0x1p-126f;
+  vf32 normal = denormal ? x * 0x1p24f : x;
+  vi32 exponent = (vi32(normal) - 0x3F3504F3) >> 23;
+  vf32 n = convert(exponent + (denormal & -24), vf32);
+  n = x == 0.0f ? splat(-__builtin_inff()) : x < 0.0f ? splat(__builtin_nanf("")) : x < __builtin_inff() ? n : x;
+  return {n, vf32(vu32(normal) - (vu32(exponent) << 23))};
+}
+INLINE vf32 log_near_one(vf32 m, f64 unit) {
+  vf32 s = (m - 1.0f) / (m + 1.0f);
+  return s * polynomial(s * s, f32(unit * 2 / 9), unit * 2 / 7, unit * 2 / 5, unit * 2 / 3, unit * 2);
+}
+INLINE vf32 op_log2(vf32 x) {
+  auto [whole, m] = binade(x);
+  return whole + log_near_one(m, 1.4426950408889634);
+}
+INLINE vf32 op_log10(vf32 x) {
+  auto [whole, m] = binade(x);
+  return fused(whole, splat(0.301025391f), fused(whole, splat(4.60503898e-6f), log_near_one(m, 0.4342944819032518)));
+}
+INLINE vf32 op_exp2(vf32 x) {
+  x = limit(x, -254.0f, 129.0f);
+  vf32 shifted = x + (0x1.8p23f + 254);
+  return with_exponent({vu32(shifted), small_expm1((x - (shifted - (0x1.8p23f + 254))) * 0.693147182f)});
+}
+
+// Powers go through float64, so that one which is a whole number is exact.
+template <class... Rest> INLINE vf64 polynomial(vf64 x, f64 highest, Rest... rest) {
+  vf64 sum = splat(highest);
+  ((sum = sum * x + f64(rest)), ...);
+  return sum;
+}
+INLINE vf32 positive_power(vf32 x, vf32 y) {
+  auto [whole, m] = binade(x);
+  vf64 s = convert(m - 1.0f, vf64) / (convert(m, vf64) + 1.0);
+  vf64 series = polynomial(s * s, 1 / 13., 1 / 11., 1 / 9., 1 / 7., 1 / 5., 1 / 3., 1);
+  vf64 log = (convert(whole, vf64) + s * 2.8853900817779268 * series) * convert(y, vf64);
+  vf64 shifted = log + (0x1.8p52 + 1023), r = (log - (shifted - (0x1.8p52 + 1023))) * 0.69314718055994531;
+  series = polynomial(r, 1 / 362880., 1 / 40320., 1 / 5040., 1 / 720., 1 / 120., 1 / 24., 1 / 6., 0.5, 1, 1);
+  vf32 rough = convert(log, vf32), result = convert(series * vf64(vu64(shifted) << 52), vf32);
+  return rough > 200.0f ? splat(__builtin_inff()) : rough < -200.0f ? vf32{} : result;
+}
+INLINE vf32 op_pow(vf32 x, vf32 y) {
+  vi32 whole = op_trunc(y) == y, odd = whole & (op_trunc(y * 0.5f) != y * 0.5f);
+  vi32 one = (y == 0.0f) | (x == 1.0f) | ((x == -1.0f) & whole);
+  vf32 size = one ? splat(1.0f) : positive_power(op_abs(x), y);
+  return (x < 0.0f) & (x > -__builtin_inff()) & ~whole ? splat(__builtin_nanf("")) : flipped(size, vi32(x) & odd);
+}
+
 // A divisor of zero is reported by a check of its own, so here it only must not trap.
 #define INTEGERS(T, Unsigned)                                                                                \
   INLINE T op_abs(T x) { return x < 0 ? -x : x; }                                                            \
   INLINE v##T op_abs(v##T x) { return x < 0 ? -x : x; }                                                      \
   INLINE T op_shift_right(T a, T b) { return T(Unsigned(a) >> b); }                                          \
   INLINE v##T op_shift_right(v##T a, v##T b) { return v##T(v##Unsigned(a) >> v##Unsigned(b)); }              \
+  INLINE T op_shift_left(T a, T b) { return T(Unsigned(a) << b); }                                           \
+  INLINE v##T op_shift_left(v##T a, v##T b) { return v##T(v##Unsigned(a) << v##Unsigned(b)); }               \
   INLINE T op_trunc_divide(T a, T b) { return b == 0 ? 0 : b == -1 ? -a : a / b; }                           \
   INLINE T op_floor_divide(T a, T b) { T q = op_trunc_divide(a, b); return q - (q * b != a && (a ^ b) < 0); } \
   INLINE T op_remainder(T a, T b) { return a - op_floor_divide(a, b) * b; }                                  \

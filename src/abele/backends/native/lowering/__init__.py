@@ -2,16 +2,22 @@
 
 from abele.backends.native.lowering import (  # noqa: F401  (importing a family registers its rules)
     attention,
+    borders,
     convolution,
     elementwise,
+    grids,
     grouped,
     indexing,
     normalization,
     parts,
     pooling,
     products,
+    random,
     reductions,
+    resampling,
+    scans,
     shapes,
+    sorting,
 )
 from abele.backends.native.lowering.graph import Lowered, lower
 from abele.backends.native.lowering.registry import RULES

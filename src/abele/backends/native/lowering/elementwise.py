@@ -7,14 +7,12 @@ from typing import Any
 
 import torch
 
-from abele.backends.native.index import ZERO, Index
-from abele.backends.native.lowering.reductions import guarded
-from abele.backends.native.lowering.registry import Decline, aten, lowers, require
-from abele.backends.native.lowering.shapes import add_boxes, iota
+from abele.backends.native.lowering.reductions import guarded, reduce
+from abele.backends.native.lowering.registry import aten, lowers, require
+from abele.backends.native.lowering.shapes import add_boxes
 from abele.backends.native.scalar import COMPUTED_AS, Scalar, const
-from abele.backends.native.tensor import Map, Tensor, cast, full, pointwise
+from abele.backends.native.tensor import Tensor, cast, full, pointwise, reshape
 from abele.ir import TensorSpec
-from abele.trace import random
 
 #: Functions that have no vector form here go through the C library, which is worth it for this many elements at most.
 _FEW = 512
@@ -24,8 +22,10 @@ _SQRT_HALF, _GELU_SCALE, _GELU_CUBIC = math.sqrt(0.5), math.sqrt(2 / math.pi), 0
 
 def apply(function: Callable[..., Scalar], dtype: torch.dtype, *operands: Any, result: Any = None) -> Tensor:
     """`function` of the operands, tensors and numbers alike, once each is converted to `dtype`."""
-    require(dtype not in _SMALL_INTEGERS)
     wide = COMPUTED_AS[dtype]
+    if dtype in _SMALL_INTEGERS:
+        require(all(isinstance(x, Tensor) or fits(x, dtype) for x in operands))
+        operands = _rounded(dtype, operands)
 
     def converted(*values: Any) -> Scalar:
         return function(*[value.to(wide) if isinstance(value, Scalar) else const(value, wide) for value in values])
@@ -35,6 +35,31 @@ def apply(function: Callable[..., Scalar], dtype: torch.dtype, *operands: Any, r
     return pointwise(converted, *operands, dtype=result or wide)
 
 
+def _rounded(dtype: torch.dtype, operands: Any) -> tuple[Tensor, ...]:
+    return tuple(cast(x, dtype) if isinstance(x, Tensor) else full((), x, dtype) for x in operands)
+
+
+def fits(number: Any, dtype: torch.dtype) -> bool:
+    """Torch refuses to fill a tensor with a number that overflows."""
+    if dtype.is_floating_point:
+        return not torch.finfo(dtype).max < abs(number) < math.inf
+    return dtype == torch.bool or torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max
+
+
+def common_dtype(*operands: Any) -> torch.dtype:
+    """The type in which torch compares two operands."""
+    samples = [torch.empty([0][: x.ndim], dtype=x.dtype) if isinstance(x, Tensor) else x for x in operands]
+    dtype = torch.result_type(*samples)
+    require(dtype.is_floating_point or all(isinstance(x, Tensor) or fits(x, dtype) for x in operands))
+    return dtype
+
+
+def _affordable(out: TensorSpec, operands: Any, vector: bool = True) -> bool:
+    """Whether a function has a vector form for this result, or else is computed seldom enough."""
+    once = all(x.frozen for x in operands if isinstance(x, Tensor))
+    return (vector and out.dtype != torch.float64) or out.numel <= _FEW or once
+
+
 def _elementwise(function: Callable[..., Scalar], *ops: Any) -> None:
     lowers(*ops)(lambda out, *operands: apply(function, out.dtype, *operands))
 
@@ -42,8 +67,7 @@ def _elementwise(function: Callable[..., Scalar], *ops: Any) -> None:
 def _floating(function: Callable[..., Scalar], *ops: Any, vector: bool = True) -> None:
     @lowers(*ops)
     def rule(out: TensorSpec, *operands: Any) -> Tensor:
-        require(out.dtype.is_floating_point)
-        require(out.numel <= _FEW or (vector and out.dtype != torch.float64))
+        require(out.dtype.is_floating_point and _affordable(out, operands, vector))
         return apply(function, out.dtype, *operands)
 
 
@@ -62,6 +86,48 @@ def _lerp(start: Scalar, end: Scalar, weight: Scalar) -> Scalar:
 
 def _sign(x: Scalar) -> Scalar:
     return x if x.dtype == torch.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+
+
+def _is_negative(x: Scalar) -> Scalar:
+    """The sign bit."""
+    return (x.bits() if x.dtype.is_floating_point else x) < 0
+
+
+def _with_sign_of(size: Scalar, x: Scalar) -> Scalar:
+    return _is_negative(x).where(-size.unary("abs"), size.unary("abs"))
+
+
+def _sinh(x: Scalar) -> Scalar:
+    size = x.unary("abs")
+    less_one = size.unary("expm1")
+    return _with_sign_of((size > 20).where(_cosh(x), (less_one + less_one / (less_one + 1)) * 0.5), x)
+
+
+def _cosh(x: Scalar) -> Scalar:
+    """The exponential may overflow where its half does not."""
+    size = x.unary("abs")
+    power = (size > 80).where(size * 0.5, size).unary("exp")
+    return (size > 80).where(power * 0.5 * power, (power + 1 / power) * 0.5)
+
+
+def _asinh(x: Scalar) -> Scalar:
+    size = x.unary("abs")
+    near = (size + size * size / (1 + (1 + size * size).unary("sqrt"))).unary("log1p")
+    return _with_sign_of((size > 2**28).where(size.unary("log") + math.log(2), near), x)
+
+
+def _acosh(x: Scalar) -> Scalar:
+    near = (x - 1 + ((x - 1) * (x + 1)).unary("sqrt")).unary("log1p")
+    return (x < 1).where(math.nan, (x > 2**28).where(x.unary("log") + math.log(2), near))
+
+
+def _atanh(x: Scalar) -> Scalar:
+    size = x.unary("abs")
+    return _with_sign_of((size > 1).where(math.nan, (2 * size / (1 - size)).unary("log1p") * 0.5), x)
+
+
+def _other_leg(x: Scalar) -> Scalar:
+    return ((1 - x) * (1 + x)).unary("sqrt")
 
 
 _elementwise(operator.mul, aten.mul.Tensor, aten.mul.Scalar)
@@ -86,11 +152,22 @@ _elementwise(lambda grad, y: grad * (1 - y * y), aten.tanh_backward.default)
 _floating(sigmoid, aten.sigmoid.default)
 _floating(lambda x: x * sigmoid(x), aten.silu.default)
 _floating(_silu_backward, aten.silu_backward.default)
-for _name in ("exp", "log", "tanh", "erf", "log1p", "expm1"):
+for _name in ("exp", "log", "tanh", "erf", "log1p", "expm1", "sin", "cos", "tan", "log2", "log10", "exp2", "atan"):
     _floating(operator.methodcaller("unary", _name), getattr(aten, _name).default)
-for _name in ("sin", "cos", "tan", "log2", "log10", "exp2", "atan", "erfc"):
-    _floating(operator.methodcaller("unary", _name), getattr(aten, _name).default, vector=False)
-_floating(lambda x, y: x.binary("pow", y), aten.pow.Tensor_Tensor, aten.pow.Scalar, vector=False)
+_floating(lambda x: x.unary("erfc"), aten.erfc.default, vector=False)
+_floating(lambda x, y: x.binary("pow", y), aten.pow.Tensor_Tensor, aten.pow.Scalar)
+_floating(lambda y, x: y.binary("atan2", x), aten.atan2.default)
+_floating(lambda x: x.binary("atan2", _other_leg(x)), aten.asin.default)
+_floating(lambda x: _other_leg(x).binary("atan2", x), aten.acos.default)
+_floating(_sinh, aten.sinh.default)
+_floating(_cosh, aten.cosh.default)
+_floating(_asinh, aten.asinh.default)
+_floating(_acosh, aten.acosh.default)
+_floating(_atanh, aten.atanh.default)
+_elementwise(_with_sign_of, aten.copysign.Tensor, aten.copysign.Scalar)
+_elementwise(lambda x, y: (y.ne(y) | (x > y)).where(x, y), aten.fmax.default)
+_elementwise(lambda x, y: (y.ne(y) | (x < y)).where(x, y), aten.fmin.default)
+lowers(aten.signbit.default)(lambda out, x: pointwise(_is_negative, cast(x, COMPUTED_AS[x.dtype]), dtype=torch.bool))
 
 
 def _rounding(name: str) -> None:
@@ -142,7 +219,9 @@ def _pow(out: TensorSpec, x: Tensor, exponent: Any) -> Tensor:
         -2: lambda v: 1 / (v * v),
     }
     require(out.dtype.is_floating_point or exponent in (0, 1, 2, 3))
-    require(exponent in forms or out.numel <= _FEW)
+    if exponent in range(4, 9) and out.dtype != torch.float64:
+        return apply(lambda v: math.prod([v.to(torch.float64)] * int(exponent)), out.dtype, x)
+    require(exponent in forms or _affordable(out, [x]))
     return apply(forms.get(exponent, lambda v: v.binary("pow", exponent)), out.dtype, x)
 
 
@@ -158,12 +237,58 @@ def _divide_integers(op: str, out: TensorSpec, x: Any, y: Any) -> Tensor:
 def _div(out: TensorSpec, x: Any, y: Any, rounding_mode: str | None = "floor") -> Tensor:
     if rounding_mode is None:
         return apply(operator.truediv, out.dtype, x, y)
-    return _divide_integers(f"{rounding_mode}_divide", out, x, y)
+    if not out.dtype.is_floating_point:
+        return _divide_integers(f"{rounding_mode}_divide", out, x, y)
+    require(out.dtype in (torch.float32, torch.float64) and _affordable(out, [x, y]))
+    return apply(_floor_divide if rounding_mode == "floor" else lambda a, b: (a / b).unary("trunc"), out.dtype, x, y)
 
 
-@lowers(aten.remainder.Tensor, aten.remainder.Scalar)
+def _is_short_of(rest: Scalar, divisor: Scalar) -> Scalar:
+    """Whether the rest of a division towards zero differs from that of a division downwards."""
+    return rest.ne(0) & ((rest < 0) ^ (divisor < 0))
+
+
+def _floor_divide(a: Scalar, b: Scalar) -> Scalar:
+    rest = a.binary("fmod", b)
+    nearly = (a - rest) / b - _is_short_of(rest, b).to(a.dtype)
+    below = nearly.unary("floor")
+    whole = nearly.eq(0).where(_with_sign_of(nearly, a / b), (nearly - below > 0.5).where(below + 1, below))
+    return b.eq(0).where(a / b, whole)
+
+
+@lowers(aten.fmod.Tensor, aten.fmod.Scalar)
+def _fmod(out: TensorSpec, x: Any, y: Any) -> Tensor:
+    if not out.dtype.is_floating_point:
+        return apply(lambda a, b, q: a - q * b, out.dtype, x, y, _divide_integers("trunc_divide", out, x, y))
+    require(_affordable(out, [x, y]))
+    return apply(lambda a, b: a.binary("fmod", b), out.dtype, *_rounded(out.dtype, (x, y)))
+
+
+@lowers(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
 def _remainder(out: TensorSpec, x: Any, y: Any) -> Tensor:
-    return _divide_integers("remainder", out, x, y)
+    if not out.dtype.is_floating_point:
+        return _divide_integers("remainder", out, x, y)
+    operands = _rounded(out.dtype, (_fmod(out, x, y), y))
+    return apply(lambda rest, b: _is_short_of(rest, b).where(rest + b, rest), out.dtype, *operands)
+
+
+def _shift(left: bool, *ops: Any) -> None:
+    @lowers(*ops)
+    def rule(out: TensorSpec, x: Any, y: Any) -> Tensor:
+        require(not out.dtype.is_floating_point and out.dtype != torch.bool)
+
+        def shifted(a: Scalar, b: Scalar) -> Scalar:
+            fits = (b >= 0) & (b < 8 * out.dtype.itemsize)
+            if left:
+                return fits.where(a.binary("shift_left", fits.where(b, 0)), 0)
+            sign = -(a < 0).to(a.dtype)
+            return fits.where((a ^ sign).binary("shift_right", fits.where(b, 0)), 0) ^ sign
+
+        return apply(shifted, out.dtype, x, y)
+
+
+_shift(True, aten.bitwise_left_shift, aten.__lshift__)
+_shift(False, aten.bitwise_right_shift, aten.__rshift__)
 
 
 @lowers(aten.clamp.default, aten.clamp.Tensor, aten.clamp_min.default, aten.clamp_min.Tensor)
@@ -204,8 +329,7 @@ def _where(out: TensorSpec, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 @lowers(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
 def _masked_fill(out: TensorSpec, x: Tensor, mask: Tensor, value: Any) -> Tensor:
     if not isinstance(value, Tensor):
-        limits = torch.finfo(out.dtype) if out.dtype.is_floating_point else None
-        require(not limits or not limits.max < abs(value) < math.inf)  # Torch refuses a value that overflows.
+        require(fits(value, out.dtype))
         value = full((), value, out.dtype)
     return _where(out, mask, value, x)
 
@@ -213,12 +337,8 @@ def _masked_fill(out: TensorSpec, x: Tensor, mask: Tensor, value: Any) -> Tensor
 def _comparison(compare: Callable[[Scalar, Scalar], Scalar], op: Any) -> None:
     @lowers(op.Tensor, op.Scalar)
     def rule(out: TensorSpec, *operands: Any) -> Tensor:
-        samples = [torch.empty([0][: x.ndim], dtype=x.dtype) if isinstance(x, Tensor) else x for x in operands]
-        dtype = torch.result_type(*samples)
-        if dtype == torch.int32 and any(type(x) is int and abs(x) >= 2**31 for x in operands):
-            raise Decline
-        converted = [cast(x, dtype) if isinstance(x, Tensor) else full((), x, dtype) for x in operands]
-        return apply(compare, dtype, *converted, result=torch.bool)
+        dtype = common_dtype(*operands)
+        return apply(compare, dtype, *_rounded(dtype, operands), result=torch.bool)
 
 
 _comparison(Scalar.eq, aten.eq)
@@ -235,6 +355,15 @@ _logical(operator.and_, aten.logical_and)
 _logical(operator.or_, aten.logical_or)
 _logical(operator.xor, aten.logical_xor)
 _logical(operator.invert, aten.logical_not)
+
+
+@lowers(aten.isin.Tensor_Tensor)
+def _isin(out: TensorSpec, x: Tensor, among: Tensor, invert: bool = False, **_: Any) -> Tensor:
+    require(among.numel <= 10 * x.numel**0.145 or x.numel * among.numel <= 2**16)  # Beyond that, torch sorts.
+    dtype = common_dtype(x, among)
+    pairs = _rounded(dtype, (reshape(x, [*x.shape, 1]), reshape(among, [among.numel])))
+    found = reduce(apply(Scalar.eq, dtype, *pairs, result=torch.bool), [-1], "max")
+    return reshape(pointwise(operator.invert, found) if invert else found, out.shape)
 
 
 @lowers(aten.isnan.default)
@@ -276,19 +405,4 @@ def _gelu_backward(out: TensorSpec, grad: Tensor, x: Tensor, approximate: str = 
 @lowers(aten.view.dtype)
 def _reinterpret(out: TensorSpec, x: Tensor, dtype: torch.dtype) -> Tensor:
     require({x.dtype, dtype} in ({torch.float32, torch.int32}, {torch.float64, torch.int64}))
-    return pointwise(lambda v: Scalar("bits", dtype, v), x, dtype=dtype)
-
-
-@lowers(random.uniform)
-def _uniform(out: TensorSpec, key: Tensor, site: int, shape: Any) -> Tensor:
-    def mixed(_: Any) -> Scalar:
-        return Scalar("mix", torch.int64, key.at([ZERO]), key.at([Index.of(1)]), const(site, torch.int64))
-
-    def draw(count: Scalar, bits: Scalar) -> Scalar:
-        x = count.to(torch.int32) + bits.to(torch.int32)
-        for shift, factor, salted in random.HASH_ROUNDS:
-            x ^= x.binary("shift_right", shift)
-            x = (x + bits.binary("shift_right", 32).to(torch.int32) if salted else x) * factor
-        return x.binary("shift_right", 8).to(torch.float32) * 2.0**-24
-
-    return pointwise(draw, iota(out.shape), Map((), torch.int64, [key], mixed, repeats=True), dtype=torch.float32)
+    return pointwise(Scalar.bits, x, dtype=dtype)

@@ -10,14 +10,15 @@ from typing import Any
 import torch
 from torch import fx
 
+from abele.backends.native.lowering.complexes import Complexes
 from abele.backends.native.lowering.reductions import check_none
 from abele.backends.native.lowering.registry import RULES, Decline, aten, require
 from abele.backends.native.lowering.repeats import repeats
-from abele.backends.native.lowering.shapes import BoxSum
+from abele.backends.native.lowering.shapes import BoxSum, known
 from abele.backends.native.scalar import COMPUTED_AS, Buffer
 from abele.backends.native.tensor import Call, CallResult, Stored, Tensor, cast, full, next_serial, pointwise
 from abele.errors import AbeleError, Untraceable
-from abele.ir import Routine, constant, has_effect, interpret, spec_of
+from abele.ir import Routine, TensorSpec, constant, has_effect, interpret, spec_of
 from abele.ir.trees import leaves
 from abele.ops.host import check
 from abele.torch_compat.decompositions import decomposition
@@ -28,11 +29,13 @@ from abele.trace import trace
 _WORTH_DECOMPOSING = {
     getattr(aten, name)
     for name in """
-    _prelu_kernel _prelu_kernel_backward _weight_norm_interface addr binary_cross_entropy_with_logits elu_backward glu
-    glu_backward hardsigmoid_backward hardswish hardswish_backward hardtanh_backward huber_loss huber_loss_backward
-    leaky_relu leaky_relu_backward log_sigmoid_backward mish_backward mse_loss mse_loss_backward native_dropout_backward
-    native_group_norm native_group_norm_backward pixel_shuffle pixel_unshuffle roll smooth_l1_loss
-    smooth_l1_loss_backward softplus_backward
+    _prelu_kernel _prelu_kernel_backward _weight_norm_interface addmv addr affine_grid_generator aminmax
+    binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits channel_shuffle count_nonzero
+    dist elu_backward glu glu_backward hardshrink_backward hardsigmoid_backward hardswish hardswish_backward
+    hardtanh_backward huber_loss huber_loss_backward leaky_relu leaky_relu_backward linalg_cross log_sigmoid_backward
+    log_sigmoid_forward logsumexp mish_backward mse_loss mse_loss_backward nansum native_dropout_backward
+    native_group_norm native_group_norm_backward pixel_shuffle pixel_unshuffle rot90 smooth_l1_loss
+    smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward softplus_backward trace
     """.split()  # noqa: SIM905
 }
 #: These raise their message unless their condition holds.
@@ -56,7 +59,7 @@ def lower(routine: Routine, streamed: Collection[str], frozen: Collection[str]) 
     }
     values: dict[fx.Node, Any] = {n: Stored(spec_of(n).shape, slots[s]) for s, n in routine.read_nodes.items()}
     effects: list[Tensor] = []
-    repeated = repeats(routine)
+    repeated, complexes = repeats(routine), Complexes()
 
     def apply(node: fx.Node, args: Any, kwargs: Any) -> Any:
         if node in repeated:
@@ -72,7 +75,8 @@ def lower(routine: Routine, streamed: Collection[str], frozen: Collection[str]) 
             call = Call(node, arguments, leaves(arguments, Tensor), has_effect(node), decline.reason())
             result = _results(call, spec_of(node), ())
             effects.extend([call] * call.effect)
-        pending = leaves(result)
+            result = complexes.instead_of(result, node.target, args, kwargs)
+        pending = leaves([result, *complexes.parts_of(result)])
         while pending:
             tensor = pending.pop()
             if tensor.serial > start and tensor.node is None:
@@ -97,12 +101,14 @@ def _lower_node(node: fx.Node, args: Any, kwargs: Any, depth: int) -> Any:
     if node.target is constant:
         if spec.numel == 1 and spec.dtype in COMPUTED_AS:
             return full(spec.shape, args[0].item(), spec.dtype)
-        return Stored(spec.shape, Buffer(spec.numel, spec.dtype, "constant", True, args[0].contiguous()))
+        return known(args[0])
     tensors, rule = leaves((args, kwargs), Tensor), RULES.get(node.target)
     require(not has_effect(node), "it acts on the host")
     require(not leaves((args, kwargs), complex), "native code has no complex numbers")
     for value in (*tensors, *leaves(spec)):
         require(value.dtype in COMPUTED_AS, f"native code has no {value.dtype}")
+    if rule and isinstance(spec, TensorSpec) and not spec.numel:
+        return _conform(None, spec)
     require(getattr(rule, "takes_empty", False) or all(tensor.numel for tensor in tensors), _EMPTY)
     if rule is None:
         return _conform(_decompose(node, args, kwargs, depth), spec)
@@ -116,7 +122,7 @@ def _conform(result: Any, spec: Any) -> Any:
     if spec is None:
         return None
     if not spec.numel:
-        return Stored(spec.shape, Buffer(0, spec.dtype, "constant", True, torch.empty(0, dtype=spec.dtype)))
+        return known(torch.empty(spec.shape, dtype=spec.dtype))
     require(result is not None and result.shape == spec.shape)
     return cast(result, spec.dtype)
 

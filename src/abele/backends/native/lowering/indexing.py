@@ -8,10 +8,12 @@ from typing import Any
 import torch
 
 from abele.backends.native.index import Index
+from abele.backends.native.lowering.elementwise import fits
 from abele.backends.native.lowering.reductions import guarded, reduce
 from abele.backends.native.lowering.registry import aten, lowers, require
+from abele.backends.native.lowering.scans import scan
 from abele.backends.native.lowering.shapes import iota
-from abele.backends.native.scalar import COMPUTED_AS, Scalar
+from abele.backends.native.scalar import COMPUTED_AS, Scalar, const
 from abele.backends.native.tensor import (
     Assembly,
     Map,
@@ -19,6 +21,7 @@ from abele.backends.native.tensor import (
     Point,
     Tensor,
     along,
+    cast,
     crop,
     expand,
     full,
@@ -67,6 +70,16 @@ def _elements(indices: Tensor, x_shape: Sequence[int], axis: int) -> Locate:
     return lambda i: [*i[:axis], indices.at(i).as_index(x_shape[axis]), *i[axis + 1 :]]
 
 
+def picked(x: Tensor, axis: int, indices: Tensor) -> Tensor:
+    """`gather`, for indices that need no check."""
+    return _gathered(TensorSpec(indices.shape, x.dtype), x, [indices], _elements(indices, x.shape, axis))
+
+
+def added_at(base: Tensor, axis: int, indices: Tensor, value: Tensor) -> Tensor:
+    """`scatter_add`, for indices that need no check."""
+    return _scattered(base, value, [indices], _elements(indices, base.shape, axis), "add")
+
+
 @lowers(aten.embedding.default)
 def _embedding(out: TensorSpec, table: Tensor, indices: Tensor, *_: Any) -> Tensor:
     indices = _checked(indices, table.shape[0])
@@ -106,6 +119,63 @@ def _index_add(out: TensorSpec, x: Tensor, axis: int, indices: Tensor, value: Te
 @lowers(aten.index_copy.default)
 def _index_copy(out: TensorSpec, x: Tensor, axis: int, indices: Tensor, value: Tensor) -> Tensor:
     return _write_rows(x, axis, indices, value, "")
+
+
+@lowers(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def _index_fill(out: TensorSpec, x: Tensor, axis: int, indices: Tensor, value: Any) -> Tensor:
+    require(x.ndim and indices.dtype == torch.int64 and (isinstance(value, Tensor) or fits(value, x.dtype)))
+    value = cast(value, x.dtype) if isinstance(value, Tensor) else full((), value, x.dtype)
+    return _index_put(out, x, [*[None] * (axis % x.ndim), reshape(indices, [indices.numel])], value)
+
+
+@lowers(aten.take.default)
+def _take(out: TensorSpec, x: Tensor, indices: Tensor) -> Tensor:
+    return _index(out, reshape(x, [x.numel]), [indices])
+
+
+@lowers(aten.put.default)
+def _put(out: TensorSpec, x: Tensor, indices: Tensor, value: Tensor, accumulate: bool = False) -> Tensor:
+    require(value.numel == indices.numel)
+    flat = _index_put(out, reshape(x, [x.numel]), [indices], reshape(value, indices.shape), accumulate)
+    return reshape(flat, out.shape)
+
+
+def _counted(mask: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The mask in one row, and how many of its elements are true up to each."""
+    require(mask.dtype == torch.bool and math.prod(shape) < 2**31)
+    mask = reshape(expand(mask, shape), [math.prod(shape)])
+    return mask, scan(cast(mask, torch.int32), 0)
+
+
+@lowers(aten.masked_scatter.default)
+def _masked_scatter(out: TensorSpec, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    require(source.dtype == x.dtype)
+    mask, counts = _counted(mask, out.shape)
+    short = pointwise(lambda n: n > source.numel, crop(counts, [range(out.numel - 1, out.numel)]), dtype=torch.bool)
+    counts = guarded(counts, short, RuntimeError, "Number of elements of source < number of ones in mask")
+    values = picked(reshape(source, [source.numel]), 0, pointwise(lambda n: n - 1, counts))
+    return pointwise(Scalar.where, reshape(mask, out.shape), reshape(values, out.shape), x, dtype=x.dtype)
+
+
+@lowers(aten.masked_scatter_backward.default)
+def _masked_scatter_backward(out: TensorSpec, grad: Tensor, mask: Tensor, shape: Any) -> Tensor:
+    mask, counts = _counted(mask, grad.shape)
+    chosen = pointwise(lambda g, m: m.where(g, 0), reshape(grad, mask.shape), mask)
+    return reshape(added_at(full([out.numel], 0, out.dtype), 0, pointwise(lambda n: n - 1, counts), chosen), out.shape)
+
+
+@lowers(aten.histc.default)
+def _histogram(out: TensorSpec, x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tensor:
+    require(x.dtype.is_floating_point and -math.inf < low < high < math.inf and x.numel < 2**31)
+    # Torch works out the bin in the type of `x`, which decides what happens at the edges.
+    left, right, count = (const(number, COMPUTED_AS[x.dtype]).to(x.dtype) for number in (low, high, bins))
+
+    def place(v: Scalar) -> Scalar:
+        scaled = ((v - left).to(x.dtype) * count).to(x.dtype) / (right - left).to(x.dtype)
+        return ((v >= left) & (v <= right)).where(scaled.to(x.dtype).minimum(bins - 1), bins)
+
+    places = pointwise(place, reshape(x, [x.numel]), dtype=torch.int32)
+    return crop(added_at(full([bins + 1], 0, torch.int32), 0, places, full([x.numel], 1, torch.int32)), [range(bins)])
 
 
 def _axis_and_elements(x: Tensor, axis: int, indices: Tensor) -> tuple[Tensor, Locate]:
@@ -202,10 +272,25 @@ def _index(out: TensorSpec, x: Tensor, indices: Sequence[Tensor | None]) -> Tens
 
 @lowers(aten.index_put.default, aten._index_put_impl.default)
 def _index_put(out: TensorSpec, x: Tensor, indices: Any, value: Tensor, accumulate: bool = False, *_: Any) -> Tensor:
+    *skipped, mask = indices
+    if mask and mask.dtype == torch.bool and not any(skipped):
+        return _put_where(x, len(skipped), mask, value, accumulate)
     shape, lookups, locate = _advanced(x, indices)
     require(value.dtype == x.dtype and value.ndim <= len(shape))
     require(all(have in (1, need) for have, need in zip(value.shape[::-1], shape[::-1], strict=False)))
     return _scattered(x, expand(value, shape), lookups, locate, "add" if accumulate else "")
+
+
+def _put_where(x: Tensor, axis: int, mask: Tensor, value: Tensor, accumulate: bool) -> Tensor:
+    """Assignment through a mask, of a value that is the same wherever that is true."""
+    after = x.shape[axis + mask.ndim :]
+    require(mask.shape == x.shape[axis : axis + mask.ndim] and value.dtype == x.dtype and value.ndim <= len(after) + 1)
+    shape = value.shape[max(value.ndim - len(after), 0) :]
+    require(
+        math.prod(shape) == value.numel and all(n in (1, m) for n, m in zip(shape[::-1], after[::-1], strict=False))
+    )
+    operands = x, reshape(mask, [*mask.shape, *[1] * len(after)]), reshape(value, shape)
+    return pointwise(lambda old, chosen, new: chosen.where(old + new if accumulate else new, old), *operands)
 
 
 _NO_REDUCTION, _MEAN = 0, 1
@@ -215,8 +300,8 @@ def _class_weights(x: Tensor, target: Tensor, weight: Tensor | None, ignored: in
     """Each target's weight in the loss: 0 for one that is ignored."""
     if weight is None:
         return pointwise(lambda t: t.ne(ignored), target, dtype=COMPUTED_AS[x.dtype])
-    picked = _gathered(TensorSpec(target.shape, x.dtype), weight, [target], _rows(target, weight.shape, 0))
-    return pointwise(lambda w, t: t.eq(ignored).where(0, w), picked, target)
+    found = _gathered(TensorSpec(target.shape, x.dtype), weight, [target], _rows(target, weight.shape, 0))
+    return pointwise(lambda w, t: t.eq(ignored).where(0, w), found, target)
 
 
 def _with_class_axis(x: Tensor, target: Tensor) -> tuple[int, Tensor]:
@@ -232,9 +317,8 @@ def _nll(outs: list[TensorSpec], x: Tensor, target: Tensor, weight: Any, reducti
     classes = x.shape[axis]
     bad = pointwise(lambda t: ((t < 0) | (t >= classes)) & t.ne(ignored), target, dtype=torch.bool)
     target = guarded(target, bad, IndexError, f"Target is out of bounds for {classes} classes")
-    picked = _gathered(TensorSpec(target.shape, x.dtype), x, [target], _elements(target, x.shape, axis))
     weights = _class_weights(x, target, weight, ignored)
-    losses = pointwise(lambda v, w, t: t.eq(ignored).where(0, -(v * w)), picked, weights, target)
+    losses = pointwise(lambda v, w, t: t.eq(ignored).where(0, -(v * w)), picked(x, axis, target), weights, target)
     if reduction == _NO_REDUCTION:
         return [reshape(losses, outs[0].shape), reshape(weights, ()) if x.ndim == 1 else full((), 0, x.dtype)]
     loss, count = (reshape(reduce(part, range(x.ndim)), ()) for part in (losses, weights))

@@ -77,6 +77,11 @@ def _sum(out: TensorSpec, x: Tensor, axes: Any = None, *_: Any, **__: Any) -> Te
     return reshape(reduce(_summand(x, out), _axes(x, axes)), out.shape)
 
 
+@lowers(aten.prod.default, aten.prod.dim_int)
+def _prod(out: TensorSpec, x: Tensor, axis: int | None = None, *_: Any, **__: Any) -> Tensor:
+    return reshape(reduce(_summand(x, out), _axes(x, axis), "mul"), out.shape)
+
+
 @lowers(aten.mean.default, aten.mean.dim)
 def _mean(out: TensorSpec, x: Tensor, axes: Any = None, *_: Any, **__: Any) -> Tensor:
     return reshape(mean(_summand(x, out), _axes(x, axes)), out.shape)
@@ -87,13 +92,13 @@ def _extreme(op: str, whole: Sequence[Any], located: Any, location: Any, logical
     def value(out: TensorSpec, x: Tensor, axes: Any = None, *_: Any) -> Tensor:
         return reshape(reduce(x, _axes(x, axes), op), out.shape)
 
-    @lowers(logical.default, logical.dim)
-    def truth(out: TensorSpec, x: Tensor, axis: Any = None, *_: Any) -> Tensor:
-        return value(out, cast(x, torch.bool), axis)
+    @lowers(logical.default, logical.dim, logical.dims)
+    def truth(out: TensorSpec, x: Tensor, axes: Any = None, *_: Any) -> Tensor:
+        return value(out, cast(x, torch.bool), axes) if axes not in ([], ()) else cast(x, torch.bool)
 
     @lowers(located)
     def value_and_index(outs: list[TensorSpec], x: Tensor, axis: int, *_: Any) -> list[Tensor]:
-        require(x.ndim)
+        x = reshape(x, x.shape or [1])
         best = reduce(x, [axis], op)
 
         def candidate(i: Scalar, v: Scalar, b: Scalar) -> Scalar:
@@ -128,9 +133,20 @@ def _std(out: TensorSpec, *args: Any, **kwargs: Any) -> Tensor:
     return pointwise(lambda v: v.unary("sqrt"), _var(out, *args, **kwargs))
 
 
+@lowers(aten.std_mean.correction)
+def _std_mean(outs: list[TensorSpec], *args: Any, **kwargs: Any) -> list[Tensor]:
+    variance, centre = _var_mean(outs, *args, **kwargs)
+    return [pointwise(lambda v: v.unary("sqrt"), variance), centre]
+
+
 @lowers(aten.linalg_vector_norm.default)
 def _norm(out: TensorSpec, x: Tensor, power: Any = 2, axes: Any = None, *_: Any, **__: Any) -> Tensor:
-    require(power in (1, 2, math.inf))
-    sizes = pointwise(lambda v: v * v if power == 2 else v.unary("abs"), cast(x, COMPUTED_AS[out.dtype]))
-    result = reshape(reduce(sizes, _axes(x, axes), "max" if power == math.inf else "add"), out.shape)
-    return pointwise(lambda v: v.unary("sqrt"), result) if power == 2 else result
+    x, axes = cast(x, COMPUTED_AS[out.dtype]), _axes(x, axes)
+    is_extreme = abs(power) == math.inf
+    if power == 0:
+        return reshape(reduce(pointwise(lambda v: v.ne(0), x), axes), out.shape)
+    if power == 1 or is_extreme or x.numel == out.numel:
+        op = "add" if not is_extreme else "max" if power > 0 else "min"
+        return reshape(reduce(pointwise(lambda v: v.unary("abs"), x), axes, op), out.shape)
+    total = reduce(pointwise(lambda v: v * v if power == 2 else v.unary("abs").binary("pow", power), x), axes)
+    return reshape(pointwise(lambda v: v.unary("sqrt") if power == 2 else v.binary("pow", 1 / power), total), out.shape)

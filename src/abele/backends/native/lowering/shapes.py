@@ -1,6 +1,7 @@
 """Ops that make, view and rearrange tensors."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -9,12 +10,13 @@ import torch
 
 from abele.backends.native.index import ZERO, Index, dot, flatten
 from abele.backends.native.lowering.registry import aten, lowers, require
-from abele.backends.native.scalar import position
+from abele.backends.native.scalar import Buffer, position
 from abele.backends.native.tensor import (
     Assembly,
     Map,
     Piece,
     Point,
+    Stored,
     Tensor,
     along,
     cast,
@@ -22,11 +24,13 @@ from abele.backends.native.tensor import (
     expand,
     from_boxes,
     full,
+    move_axis,
     pad,
     permute,
     pointwise,
     reshape,
     view,
+    within,
 )
 from abele.ir import TensorSpec
 from abele.trace.memory import strided_read, strided_write
@@ -41,6 +45,41 @@ def iota(shape: Sequence[int], axis: int | None = None) -> Tensor:
     return Map(shape, dtype, [], lambda i: position(flatten(i, shape) if axis is None else i[axis], dtype), free=True)
 
 
+def known(value: torch.Tensor) -> Tensor:
+    """A constant."""
+    return Stored(value.shape, Buffer(value.numel(), value.dtype, "constant", True, value.contiguous()))
+
+
+def as_rows(x: Tensor, axis: int) -> Tensor:
+    """A matrix whose rows run along `axis`."""
+    length = x.shape[axis] if x.ndim else 1
+    return reshape(move_axis(x, axis, -1) if x.ndim else x, [x.numel // length, length])
+
+
+def from_rows(rows: Tensor, shape: Sequence[int], axis: int) -> Tensor:
+    """The inverse of `as_rows` for a tensor of `shape`, but the rows may have another length."""
+    if not shape:
+        return reshape(rows, ())
+    others = [size for a, size in enumerate(shape) if a != axis % len(shape)]
+    return move_axis(reshape(rows, [*others, rows.shape[1]]), -1, axis)
+
+
+def _worked_out_now(*ops: Any) -> None:
+    """For ops that take no tensor."""
+    for op in ops:
+        lowers(op)(lambda out, *args, op=op, **_: known(op(*args, dtype=out.dtype, device="cpu")))
+
+
+_worked_out_now(aten.linspace.default, aten.logspace.default, aten.tril_indices.default, aten.triu_indices.default)
+for _window in (aten.bartlett_window, aten.blackman_window, aten.hamming_window, aten.hann_window):
+    _worked_out_now(_window.default, _window.periodic)
+
+
+@lowers(aten.eye.default, aten.eye.m)
+def _eye(out: TensorSpec, *_: Any, **__: Any) -> Tensor:
+    return pointwise(lambda row, column: row.eq(column), iota(out.shape, 0), iota(out.shape, 1), dtype=torch.bool)
+
+
 @lowers(aten.full.default)
 def _full(out: TensorSpec, shape: Any, value: Any, **_: Any) -> Tensor:
     return full(out.shape, value, out.dtype)
@@ -48,7 +87,8 @@ def _full(out: TensorSpec, shape: Any, value: Any, **_: Any) -> Tensor:
 
 @lowers(aten.arange.default, aten.arange.start, aten.arange.start_step)
 def _arange(out: TensorSpec, *bounds: Any, **_: Any) -> Tensor:
-    require(all(type(bound) is int for bound in bounds) and out.dtype in (torch.int32, torch.int64))
+    if not all(type(bound) is int for bound in bounds) or out.dtype not in (torch.int32, torch.int64):
+        return known(torch.arange(*bounds, dtype=out.dtype, device="cpu"))
     start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
     return Map(out.shape, out.dtype, [], lambda index: position(index[0] * step + start, out.dtype), free=True)
 
@@ -56,6 +96,7 @@ def _arange(out: TensorSpec, *bounds: Any, **_: Any) -> Tensor:
 @lowers(aten.clone.default, aten.alias.default, aten.detach.default, aten._to_copy.default, aten.lift_fresh.default)
 @lowers(
     aten.lift_fresh_copy.default,
+    aten.alias_copy.default,
     aten.to.dtype,
     aten.to.device,
     aten.to.dtype_layout,
@@ -66,16 +107,17 @@ def _same(out: TensorSpec, x: Tensor, *_: Any, **__: Any) -> Tensor:
 
 
 @lowers(aten.reshape.default, aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
+@lowers(aten.view_copy.default, aten.unsqueeze_copy, aten.squeeze_copy)
 def _reshape(out: TensorSpec, x: Tensor, *_: Any) -> Tensor:
     return reshape(x, out.shape)
 
 
-@lowers(aten.permute.default)
+@lowers(aten.permute.default, aten.permute_copy.default)
 def _permute(out: TensorSpec, x: Tensor, order: Sequence[int]) -> Tensor:
     return permute(x, order)
 
 
-@lowers(aten.t.default, aten.transpose.int)
+@lowers(aten.t.default, aten.transpose.int, aten.t_copy.default, aten.transpose_copy.int)
 def transpose(out: TensorSpec | None, x: Tensor, first: int = -2, second: int = -1) -> Tensor:
     if x.ndim < 2:
         return x
@@ -84,7 +126,7 @@ def transpose(out: TensorSpec | None, x: Tensor, first: int = -2, second: int = 
     return permute(x, order)
 
 
-@lowers(aten.expand.default)
+@lowers(aten.expand.default, aten.expand_copy.default)
 def _expand(out: TensorSpec, x: Tensor, *_: Any, **__: Any) -> Tensor:
     return expand(x, out.shape)
 
@@ -103,13 +145,19 @@ def _slice(out: TensorSpec, x: Tensor, axis: int = 0, start: Any = None, end: An
     return x if out.shape == x.shape else crop(x, _slice_of(x.shape, axis, start, end, step))
 
 
+@lowers(aten.narrow_copy.default)
+def _narrow(out: TensorSpec, x: Tensor, axis: int, start: int, length: int) -> Tensor:
+    start %= x.shape[axis]
+    return _slice(out, x, axis, start, start + length)
+
+
 @lowers(aten.select.int)
 def _select(out: TensorSpec, x: Tensor, axis: int, index: int) -> Tensor:
     axis %= x.ndim
     return view(x, out.shape, lambda i: [*i[:axis], Index.of(index % x.shape[axis]), *i[axis:]])
 
 
-@lowers(aten.unbind.int)
+@lowers(aten.unbind.int, aten.unbind_copy.int)
 def _unbind(outs: list[TensorSpec], x: Tensor, axis: int = 0) -> list[Tensor]:
     return [_select(out, x, axis, index) for index, out in enumerate(outs)]
 
@@ -120,15 +168,21 @@ def _spans(parts: Sequence[Any], axis: int) -> list[range]:
 
 
 @lowers(aten.split.Tensor, aten.split_with_sizes.default, aten.unsafe_split_with_sizes.default)
+@lowers(aten.split_with_sizes_copy.default)
 def _split(outs: list[TensorSpec], x: Tensor, sizes: Any, axis: int = 0) -> list[Tensor]:
     return [crop(x, along(x.shape, axis, span)) for span in _spans(outs, axis)]
 
 
+def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
+    spans = _spans(parts, axis)
+    shape = [len(span) for span in along(parts[0].shape, axis, range(spans[-1].stop))]
+    boxes = [(along(shape, axis, span), part) for span, part in zip(spans, parts, strict=True)]
+    return parts[0] if len(parts) == 1 else from_boxes(shape, parts[0].dtype, boxes)
+
+
 @lowers(aten.cat.default)
 def _cat(out: TensorSpec, parts: Sequence[Tensor], axis: int = 0) -> Tensor:
-    parts = [cast(part, out.dtype) for part in parts if part.numel]
-    boxes = [(along(out.shape, axis, span), part) for span, part in zip(_spans(parts, axis), parts, strict=True)]
-    return parts[0] if len(parts) == 1 else from_boxes(out.shape, out.dtype, boxes)
+    return concatenate([cast(part, out.dtype) for part in parts if part.numel], axis)
 
 
 _cat.takes_empty = True  # type: ignore[attr-defined]
@@ -152,10 +206,66 @@ def _slice_backward(out: TensorSpec, grad: Tensor, shape: Any, axis: int, start:
     return from_boxes(out.shape, out.dtype, [(_slice_of(out.shape, axis, start, end, step), grad)])
 
 
+_slice_backward.takes_empty = True  # type: ignore[attr-defined]
+
+
 @lowers(aten.select_backward.default)
 def _select_backward(out: TensorSpec, grad: Tensor, shape: Any, axis: int, index: int) -> Tensor:
     box = _one_of(out.shape, axis, index)
     return from_boxes(out.shape, out.dtype, [(box, reshape(grad, map(len, box)))])
+
+
+def _written_over(x: Tensor, value: Tensor, target: Any) -> Tensor:
+    pieces = [Piece(x, lambda index: index), Piece(cast(value, x.dtype), target)]
+    return Assembly(x.shape, x.dtype, pieces, disjoint=False)
+
+
+@lowers(aten.slice_scatter.default)
+def _slice_scatter(
+    out: TensorSpec, x: Tensor, value: Tensor, axis: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Tensor:
+    box = _slice_of(x.shape, axis, start, end, step)
+    require(value.shape == tuple(map(len, box)))
+    return _written_over(x, value, lambda index: within(box, index))
+
+
+@lowers(aten.select_scatter.default)
+def _select_scatter(out: TensorSpec, x: Tensor, value: Tensor, axis: int, index: int) -> Tensor:
+    box = _one_of(x.shape, axis, index)
+    require(value.numel == math.prod(map(len, box)))
+    return _written_over(x, reshape(value, map(len, box)), lambda index: within(box, index))
+
+
+def _on_diagonal(rank: int, offset: int = 0, first: int = 0, second: int = 1) -> Any:
+    """Where each element of a diagonal lies. The diagonal is its last axis."""
+
+    def locate(index: Point) -> Point:
+        ends = {first % rank: index[-1] + max(-offset, 0), second % rank: index[-1] + max(offset, 0)}
+        others = iter(index)
+        return [ends[axis] if axis in ends else next(others) for axis in range(rank)]
+
+    return locate
+
+
+@lowers(aten.diagonal.default, aten.diagonal_copy.default)
+def _diagonal(out: TensorSpec, x: Tensor, *which: int) -> Tensor:
+    return view(x, out.shape, _on_diagonal(x.ndim, *which))
+
+
+@lowers(aten.diagonal_scatter.default)
+def _diagonal_scatter(out: TensorSpec, x: Tensor, value: Tensor, *which: int) -> Tensor:
+    require(value.shape == torch.empty(x.shape, device="meta").diagonal(*which).shape)
+    return _written_over(x, value, _on_diagonal(x.ndim, *which))
+
+
+@lowers(aten.diag_embed.default)
+def _diag_embed(out: TensorSpec, x: Tensor, offset: int = 0, first: int = -2, second: int = -1) -> Tensor:
+    return _diagonal_scatter(out, full(out.shape, 0, out.dtype), x, offset, first, second)
+
+
+@lowers(aten.diagonal_backward.default)
+def _diagonal_backward(out: TensorSpec, grad: Tensor, shape: Any, *which: int) -> Tensor:
+    return _diag_embed(out, grad, *which)
 
 
 class BoxSum(Assembly):
@@ -228,7 +338,7 @@ def _repeat(out: TensorSpec, x: Tensor, counts: Sequence[int]) -> Tensor:
     return view(x, out.shape, locate, divides=True)
 
 
-@lowers(aten.unfold.default)
+@lowers(aten.unfold.default, aten.unfold_copy.default)
 def _unfold(out: TensorSpec, x: Tensor, axis: int, size: int, step: int) -> Tensor:
     require(x.ndim)
     axis %= x.ndim
@@ -267,5 +377,4 @@ def _strided_write(out: TensorSpec, flat: Tensor, value: Tensor, strides: Sequen
     for stride, size in sorted(zip(strides, value.shape, strict=True)):
         require(size == 1 or stride > reach)  # Otherwise elements may overlap.
         reach += stride * (size - 1)
-    pieces = [Piece(flat, lambda index: index), Piece(value, _strided(flat, value.shape, strides, offset))]
-    return Assembly(out.shape, out.dtype, pieces, disjoint=False)
+    return _written_over(flat, value, _strided(flat, value.shape, strides, offset))
