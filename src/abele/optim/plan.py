@@ -3,7 +3,8 @@
 import dataclasses
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from abele.optim import scaling
 from abele.optim.rules import RULES, first_state, kinds_of
 from abele.optim.spec import Group, OptimizerSpec
 from abele.trace.random import uniform
+from abele.trace.repeated import Repeated
 
 #: The random stream of stochastic rounding. All replicas share it, so their weights stay equal.
 ROUNDING_KEY = "abele/rounding"
@@ -157,11 +159,22 @@ class Plan:
             old = slots[slot]
             if spec.stochastic_rounding and old.dtype == torch.float16:
                 value = scaling.round_stochastically(value, uniform(slots[ROUNDING_KEY], next(sites), old.shape))
-            value = (torch.view_as_complex(value.contiguous()) if old.is_complex() else value).to(old.dtype)
+            if value.dtype != old.dtype:
+                value = (torch.view_as_complex(value.contiguous()) if old.is_complex() else value).to(old.dtype)
             return slot, value if finite is None else torch.where(finite, value, old)
+
+        def stepped(cohort: Cohort, c: Tensors, weight: Tensor, total: Tensor, factor: Tensor, *old: Tensor) -> Any:
+            dtype = c["unscale"].dtype
+            gradient = real(total).to(dtype) * factor.to(dtype)
+            state = {kind: real(value).to(dtype) for kind, value in zip(cohort.kinds, old, strict=True)}
+            if spec.scaled_state:
+                state = {kind: value * c[f"from {kind}"] for kind, value in state.items()}
+            weight, state = rule.step(spec, cohort.group, c, real(weight).to(dtype), gradient, state)
+            return weight, *(state[k] * c[f"to {k}"] if spec.scaled_state else state[k] for k in cohort.kinds)
 
         # Weights that share memory are updated one after the other, each from where the last has left it.
         shared = {name: slots[STATE + name] for name in self.blocks}
+        repeated = Repeated()
         for cohort in self.cohorts:
             step = slots[cohort.step] + 1
             values = {key: slots[f"hyper/{cohort.number}/{key}"] for key in spec.values_of(cohort.group)}
@@ -171,23 +184,19 @@ class Plan:
                     exact |= {f"from {kind}": slots[PREVIOUS_SCALE] ** -power, f"to {kind}": scale**power}
             rounded: dict[torch.dtype, Tensors] = {}
             for name in cohort.weights:
-                weight = real(shared.get(name, slots[STATE + name]))
-                dtype = widened(weight.dtype)
+                weight = shared.get(name, slots[STATE + name])
+                dtype = widened(weight.dtype.to_real())
                 if dtype not in rounded:
                     rounded[dtype] = {key: value.to(dtype) for key, value in exact.items()}
-                c = rounded[dtype]
-                gradient = real(sums[name]).to(dtype) * (factors[name].to(dtype) if name in factors else c["unscale"])
-                state = {kind: real(slots[state_slot(kind, name)]).to(dtype) for kind in cohort.kinds}
-                if spec.scaled_state:
-                    state = {kind: value * c[f"from {kind}"] for kind, value in state.items()}
-                weight, state = rule.step(spec, cohort.group, c, weight.to(dtype), gradient, state)
+                c, own = rounded[dtype], [state_slot(kind, name) for kind in cohort.kinds]
+                arguments = weight, sums[name], factors.get(name, c["unscale"]), *(slots[slot] for slot in own)
+                weight, *state = repeated(cohort.step, partial(stepped, cohort, c), *arguments)
                 if block := self.blocks.get(name):
                     others = {other: shared[other] for other in block if other != name}
                     shared |= laid_out(block, others | {name: stored(STATE + name, weight)[1]})
                 else:
                     yield stored(STATE + name, weight)
-                for kind, value in state.items():
-                    yield stored(state_slot(kind, name), value * c[f"to {kind}"] if spec.scaled_state else value)
+                yield from map(stored, own, state)
             yield stored(cohort.step, step)
         yield from ((STATE + name, value) for name, value in shared.items())
         if spec.scaled_state:
