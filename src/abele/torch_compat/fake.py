@@ -1,6 +1,7 @@
 """Tensors that have a shape and a dtype but no values."""
 
 import logging
+import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,6 +25,8 @@ _READS_MEMORY = (
     "FakeTensor.__format__",
     "HigherOrderOperator",
 )
+_aten = torch.ops.aten
+_ARITHMETIC = {_aten.add.Tensor, _aten.sub.Tensor, _aten.mul.Tensor, _aten.div.Tensor, _aten.sqrt.default}
 _NO_SHAPE_RULE = ("no fake impl", "Meta kernel", "'Meta' backend")
 
 
@@ -64,7 +67,27 @@ class _Mode(fake_tensor.FakeTensorMode):
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if threading.get_ident() != self.thread:
             return self.elsewhere(func, args, kwargs or {})
+        if func in _ARITHMETIC and not kwargs and (like := _plain_operand(args)) is not None:
+            with fake_tensor.in_kernel_invocation_manager(self):
+                empty = torch.empty(like.shape, dtype=like.dtype, device="meta")
+            return FakeTensor(self, empty, like.fake_device)
         return super().dispatch(func, types, args, kwargs or {})
+
+
+def _plain_operand(args: Any) -> FakeTensor | None:
+    """The operand that the result is like, if that is evident. Torch takes a millisecond to find it for a new shape."""
+    tensors = [x for x in args if type(x) not in (int, float)]
+    if not tensors or not all(type(x) is FakeTensor and x.constant is None for x in tensors):
+        return None
+    like = max(tensors, key=FakeTensor.dim)
+    if not like.dtype.is_floating_point or like.dtype.itemsize < 2 or 0 in like.shape:
+        return None
+    dense = like.shape, tuple(math.prod(like.shape[axis + 1 :]) for axis in range(like.dim()))
+    for x in tensors:
+        is_alike = (x.dtype, x.fake_device, x.layout) == (like.dtype, like.fake_device, torch.strided)
+        if not is_alike or (x.dim() and (x.shape, x.stride()) != dense):
+            return None
+    return like
 
 
 def results_of(function: Callable[[], Any]) -> Any:
