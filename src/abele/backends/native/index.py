@@ -58,15 +58,25 @@ class Clamped:
 
 
 Atom = Var | Quotient | Clamped
+_NO_VARS: frozenset[Var] = frozenset()
 
 
 class Index:
-    __slots__ = ("terms", "offset", "vars", "_hash", "_operands")
+    __slots__ = ("terms", "offset", "vars", "_tangled", "_hash", "_operands")
 
     def __init__(self, terms: Mapping[Atom, int] | None = None, offset: int = 0) -> None:
-        self.terms = {atom: factor for atom, factor in terms.items() if factor} if terms else {}
+        self.terms: dict[Atom, int] = {}
         self.offset = offset
-        self.vars: frozenset[Var] = frozenset().union(*[atom.vars for atom in self.terms])
+        variables = tangled = _NO_VARS
+        for atom, factor in terms.items() if terms else ():
+            if factor:
+                self.terms[atom] = factor
+                variables = variables | atom.vars if variables else atom.vars
+                if type(atom) is not Var:
+                    tangled = tangled | atom.vars
+        self.vars = variables
+        #: The variables within its quotients and clamps.
+        self._tangled = tangled
         self._hash: int | None = None
         self._operands: tuple[Any, ...] | None = None
 
@@ -132,15 +142,14 @@ class Index:
     def bounds(self) -> tuple[int, int]:
         low = high = self.offset
         for atom, factor in self.terms.items():
-            first, last = (factor * bound for bound in atom.bounds)
-            low, high = low + min(first, last), high + max(first, last)
+            first, last = atom.bounds
+            first, last = factor * first, factor * last
+            low, high = (low + first, high + last) if first < last else (low + last, high + first)
         return low, high
 
     def stride(self, var: Var) -> int | None:
         """How far one step of `var` moves this index, or `None` if that is not constant."""
-        if any(atom is not var and var in atom.vars for atom in self.terms):
-            return None
-        return self.terms.get(var, 0)
+        return None if var in self._tangled else self.terms.get(var, 0)
 
     def substitute(self, values: Mapping[Var, "Index"], inside: Callable[[Any], Any] | None = None) -> "Index":
         """Replace variables. `inside` rewrites the scalars that are read at run time."""

@@ -37,6 +37,7 @@ class Buffer:
         return self.numel * self.dtype.itemsize
 
 
+_NO_VARS: frozenset[Var] = frozenset()
 _INTERNED: "weakref.WeakValueDictionary[Any, Scalar]" = weakref.WeakValueDictionary()
 
 
@@ -57,8 +58,14 @@ class Scalar:
         if self is None:
             self = _INTERNED[key] = super().__new__(cls)
             self.op, self.dtype, self.args = op, dtype, args
-            self.operands = tuple(arg for arg in args if isinstance(arg, Scalar | Index))
-            self.vars = frozenset().union(*[arg.vars for arg in args if isinstance(arg, Scalar | Index | Var)])
+            operands, variables = [], _NO_VARS
+            for arg in args:
+                if (kind := type(arg)) is Scalar or kind is Index:
+                    operands.append(arg)
+                elif kind is not Var:
+                    continue
+                variables = variables | arg.vars if variables else arg.vars
+            self.operands, self.vars = tuple(operands), variables
         return self
 
     def to(self, dtype: torch.dtype) -> "Scalar":
@@ -229,7 +236,7 @@ def bottom_up(root: Any, wanted: Callable[[Any], bool]) -> Iterator[Any]:
 
 
 def loads(roots: Iterable[Scalar | Index]) -> list[Scalar]:
-    return [value for value in walk(roots) if isinstance(value, Scalar) and value.op == "load"]
+    return [value for value in walk(roots) if type(value) is Scalar and value.op == "load"]
 
 
 class Rewriter:
@@ -240,8 +247,10 @@ class Rewriter:
         self._done: dict[Any, Any] = {}
 
     def __call__(self, value: Any) -> Any:
-        if not isinstance(value, Scalar | Index):
+        if type(value) not in (Scalar, Index):
             return value
+        if (done := self._done.get(value)) is not None:
+            return done
         if self._pending(value):
             for part in bottom_up(value, self._pending):
                 if isinstance(part, Index):
@@ -252,4 +261,4 @@ class Rewriter:
         return self._done.get(value, value)
 
     def _pending(self, value: Scalar | Index) -> bool:
-        return bool(self._known or not value.vars.isdisjoint(self._values)) and value not in self._done
+        return value not in self._done and bool(self._known or not value.vars.isdisjoint(self._values))
