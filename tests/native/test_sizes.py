@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from tracing import Compiled, listed, record, with_gradients
 
-from abele.backends.native import emit, memory, target, tiling
+from abele.backends import pages
+from abele.backends.native import emit, target, tiling
 from abele.backends.native.lowering import products, winograd
 
 TEAMS = (2, 3, 16)
@@ -177,9 +178,9 @@ def test_a_failed_check_stops_every_thread(threads, team):
 
 def test_scratch_memory_on_huge_pages(check):
     executable = check(lambda x: x.softmax(0).softmax(1), torch.randn(700, 801))
-    block = memory.allocate(size := executable.executable().memory["native scratch"])
+    block = pages.allocate(size := executable.executable().memory["native scratch"])
     assert len(block) == size > 2**21 and not block.any()
-    assert block.data_ptr() % 2**21 == 0 or not hasattr(memory.mmap, "MADV_HUGEPAGE")
+    assert block.data_ptr() % 2**21 == 0 or not hasattr(pages.mmap, "MADV_HUGEPAGE")
 
 
 def test_addresses_beyond_32_bits():
@@ -187,7 +188,7 @@ def test_addresses_beyond_32_bits():
         return x[rows], x.view(-1)[5 :: 2**30 + 1].clone(), x[-1].flip(0)
 
     # Only the pages that are touched take memory.
-    x = memory.allocate(2**32 + 64).view(-1, 16)
+    x = pages.allocate(2**32 + 64).view(-1, 16)
     x[-1], x[2**27] = torch.arange(16), 9
     rows = torch.tensor([len(x) - 1, 2**27, -1, 0])
     expected = pick(x, rows)

@@ -146,11 +146,11 @@ def kinds_of(spec: OptimizerSpec, group: Group) -> list[str]:
 
 
 def first_state(spec: OptimizerSpec, group: Group, kind: str, weight: Tensor) -> Tensor:
-    """The value that one kind of a weight's state starts with."""
+    """The value that one kind of a weight's state starts with. It may be one number, expanded."""
     dtype = getattr(torch, spec.dtypes[kind]) if kind in spec.dtypes and not weight.is_complex() else weight.dtype
     if kind == "accl":
         values = spec.values_of(group)
         if decay := (1 - values["dampening"]) * values["velocity_scaling"] * values["weight_decay"]:
             return (weight * decay).to(dtype)
     one = 1 + 1j if weight.is_complex() else 1
-    return torch.full_like(weight, one if spec.tf_variant and kind == "accl1" else 0, dtype=dtype)
+    return weight.new_full((), one if spec.tf_variant and kind == "accl1" else 0, dtype=dtype).expand(weight.shape)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 import torch
 from torch import Tensor
 
+from abele.backends import pages
 from abele.errors import AbeleError
 from abele.ir import RANDOM_KEY, StepConfig, Tensors, TensorSpec
 from abele.ir.step import ACCUM, STATE
@@ -146,7 +147,13 @@ class DeviceState:
         """Make a new optimizer's slots. With `apart`, each replica has accumulators of its own."""
         self.plan, self.trained = plan, trained
         self.shared = {slot: t for slot, t in self.shared.items() if slot.startswith(STATE) or slot == ROUNDING_KEY}
-        self.shared |= plan.first_slots(self.shared, self.device)
+        first = plan.first_slots(self.shared, self.device)
+        large = {slot: t for slot, t in first.items() if t.is_cpu and t.nbytes >= LARGE and not any(t.stride())}
+        zeros = pages.zeros({slot: TensorSpec.of(t) for slot, t in large.items() if not t[(0,) * t.dim()]})
+        dense = torch.contiguous_format
+        self.shared |= {
+            slot: zeros[slot] if slot in zeros else t.clone(memory_format=dense) for slot, t in first.items()
+        }
         for slots in self.replicas:
             slots.pop(scaling.FACTOR, None)
             slots |= {slot: self.shared[slot] for slot in (scaling.LOSS_SCALING, scaling.FACTOR) if slot in self.shared}

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from abele.backends import pages
 from abele.backends.native import cores, memory, packed
 from abele.backends.native.emit import Emitted, Source
 from abele.backends.native.kernel import Dense, Guard, HostCall, Journal
@@ -169,7 +170,7 @@ class Assembler:
         unit = code.unit
         places, specs, moving = self._places_of(unit), unit.routine.specs, []
         for which in (SCRATCH, KEPT):
-            self.blocks.append(memory.allocate(unit.arenas[which].size))
+            self.blocks.append(pages.allocate(unit.arenas[which].size))
             self.registers[places[which]] = self.blocks[-1].data_ptr()
         kept = self.blocks[-1]
         self.set_up_blocks += [(places[SET_UP], unit.arenas[SET_UP].size)] * bool(unit.set_up)

@@ -14,11 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abele.backends import pages
 from abele.backends.blame import blame
 from abele.backends.interface import Event, Options, Part
 from abele.backends.interpreter import using_threads
 from abele.backends.interrupts import InterruptGuard
-from abele.backends.native import cache, cores, memory
+from abele.backends.native import cache, cores
 from abele.backends.native.assembler import Address, Assembler, Callback, Code
 from abele.backends.native.kernel import Dense, Guard
 from abele.backends.native.listing import listing, part_of
@@ -138,7 +139,7 @@ class Executable:
 
     def _run(self, streams: Mapping[str, Tensor], call: Any, events: list[Event] | None) -> None:
         if not self._is_set_up:
-            blocks = [(register, memory.allocate(size)) for register, size in self._laid_out.set_up_blocks]
+            blocks = [(register, pages.allocate(size)) for register, size in self._laid_out.set_up_blocks]
             for register, block in blocks:
                 self._registers[register] = block.data_ptr()
             self._follow(self._laid_out.set_up, streams, call, None)

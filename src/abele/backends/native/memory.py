@@ -1,13 +1,12 @@
 """Plans scratch memory once, reusing what is no longer needed, and finds where threads must wait for each other."""
 
 import bisect
-import contextlib
-import mmap
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
+from abele.backends import pages
 from abele.backends.native.kernel import Step
 from abele.backends.native.scalar import Buffer
 
@@ -16,17 +15,11 @@ _ALIGNMENT = 64
 _SLACK = 1024
 #: Buffers this small are never reused, which would only make threads wait.
 _SMALL = 256
-_HUGE_PAGE = 2**21
 
 
 class Arena(NamedTuple):
     offsets: dict[Buffer, int]
     size: int
-
-
-def _room(buffer: Buffer) -> int:
-    # The odd lines keep large buffers from falling on the same cache sets.
-    return -(-buffer.nbytes // _ALIGNMENT) * _ALIGNMENT + 5 * _ALIGNMENT * (buffer.nbytes >= 4096)
 
 
 def plan(steps: Sequence[Step], belongs: Callable[[Buffer], bool], reuse: bool = True) -> Arena:
@@ -46,12 +39,12 @@ def _plan(steps: Sequence[Step], belongs: Callable[[Buffer], bool], reuse: bool)
     end = 0
     for buffer in last_use:
         if buffer.nbytes <= _SMALL or not reuse:
-            offsets[buffer], end = end, end + _room(buffer)
+            offsets[buffer], end = end, end + pages.room(buffer.nbytes)
     lasting = set(offsets)
     for position, buffers in enumerate(used):
         for buffer in buffers:
             if buffer not in offsets:
-                room = _room(buffer)
+                room = pages.room(buffer.nbytes)
                 fitting = [gap for gap in gaps if gap[1] - gap[0] >= room] or [gap for gap in gaps if gap[1] == end]
                 start, stop = min(fitting, key=lambda gap: gap[1] - gap[0], default=(end, end))
                 if fitting:
@@ -61,7 +54,7 @@ def _plan(steps: Sequence[Step], belongs: Callable[[Buffer], bool], reuse: bool)
                 offsets[buffer], end = start, max(end, start + room)
         for buffer in dict.fromkeys(buffers):
             if last_use[buffer] == position and buffer not in lasting:
-                _release(gaps, offsets[buffer], offsets[buffer] + _room(buffer))
+                _release(gaps, offsets[buffer], offsets[buffer] + pages.room(buffer.nbytes))
     return Arena(offsets, end)
 
 
@@ -73,18 +66,6 @@ def _release(gaps: list[tuple[int, int]], start: int, stop: int) -> None:
         position -= 1
         start = gaps.pop(position)[0]
     gaps.insert(position, (start, stop))
-
-
-def allocate(size: int) -> torch.Tensor:
-    """Zeroed bytes, on huge pages where the system has them."""
-    huge = size >= _HUGE_PAGE // 2 and hasattr(mmap, "MADV_HUGEPAGE")
-    block = mmap.mmap(-1, size + 2 * _HUGE_PAGE * huge, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    whole = torch.frombuffer(block, dtype=torch.uint8)
-    if not huge:
-        return whole
-    with contextlib.suppress(OSError):  # A kernel may be built without them.
-        block.madvise(mmap.MADV_HUGEPAGE)
-    return whole[-whole.data_ptr() % _HUGE_PAGE :][:size]
 
 
 def waits(steps: Sequence[Step], shared: Sequence[bool], offsets: dict[Buffer, int]) -> list[bool]:
