@@ -1,6 +1,7 @@
 """A rough model of how long kernels take, in cycles. Choices rest on it, never on a clock, so they are repeatable."""
 
 import math
+import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ _CYCLES = {
     "erfc": 200.0,
 }
 _SIMPLE, _TRANSPOSED, _HORIZONTAL = 0.5, 3.0, 12.0
+_BEST: "weakref.WeakKeyDictionary[Kernel, dict[int, tuple[Var | None, float]]]" = weakref.WeakKeyDictionary()
 
 
 class Lanes(NamedTuple):
@@ -84,9 +86,18 @@ def loop_cycles(kernel: Kernel, lane: Var, width: int) -> float:
     return cycles
 
 
+def _best(kernel: Kernel, width: int) -> tuple[Var | None, float]:
+    """Fusion asks about one kernel many times."""
+    known = _BEST.setdefault(kernel, {})
+    if width not in known:
+        candidates = kernel.vars[-1:] if kernel.ordered else [*kernel.vars, *kernel.depth][::-1]
+        costs = [(lane, loop_cycles(kernel, lane, width)) for lane in candidates]
+        known[width] = min(costs, key=lambda pair: pair[1], default=(None, 1.0))
+    return known[width]
+
+
 def best_lane(kernel: Kernel, width: int) -> Var | None:
-    candidates = kernel.vars[-1:] if kernel.ordered else [*kernel.vars, *kernel.depth][::-1]
-    return min(candidates, key=lambda lane: loop_cycles(kernel, lane, width), default=None)
+    return _best(kernel, width)[0]
 
 
 def cycles(kernel: Kernel, target: Target) -> float:
@@ -95,5 +106,4 @@ def cycles(kernel: Kernel, target: Target) -> float:
     if isinstance(kernel.core, Contraction):
         products = vectors(kernel.vars, kernel.core.lane, target.width) * volume(kernel.depth)
         return products / 2 + store_cycles(kernel, kernel.core.lane, target.width)
-    lane = best_lane(kernel, target.width)
-    return loop_cycles(kernel, lane, target.width) if lane else 1.0
+    return _best(kernel, target.width)[1]
