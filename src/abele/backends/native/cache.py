@@ -29,7 +29,7 @@ def default_folder() -> Path:
 
 
 def _name(*parts: str) -> str:
-    parts = (*parts[:1], toolchain.identity(toolchain.compiler()), *toolchain.FLAGS, *parts[1:])
+    parts = (*parts[:1], toolchain.identity(toolchain.compiler()), *toolchain.flags(), *parts[1:])
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()
 
 

@@ -25,6 +25,11 @@ FLAGS = (
     *("-ffp-contract=off", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing", "-fno-exceptions"),
     "-fno-tree-vectorize",  # The kernels are written in vectors already.
 )
+#: These passes take a third of GCC's time, and find little to do in plain loops over vectors.
+_GCC_SKIPS = (
+    *("thread-jumps", "tree-vrp", "tree-bit-ccp", "tree-pre", "code-hoisting", "tree-loop-distribute-patterns"),
+    *("gcse", "rerun-cse-after-loop", "schedule-insns2", "ipa-icf", "ipa-cp", "ipa-bit-cp", "ipa-vrp", "ipa-sra"),
+)
 #: Each takes about 100 MB, and more would wait for Python to write their source.
 _MOST_PROCESSES = 8
 
@@ -74,6 +79,11 @@ def identity(command: tuple[str, ...]) -> str:
     return "\n".join([shlex.join(command[1:]), *sorted(macros)])
 
 
+def flags() -> list[str]:
+    is_gcc = "#define __clang__" not in identity(compiler())
+    return [*FLAGS, *(f"-fno-{name}" for name in _GCC_SKIPS if is_gcc)]
+
+
 def describe() -> str:
     """The compiler's command and version, or why there is none."""
     try:
@@ -82,8 +92,8 @@ def describe() -> str:
         return f"none: {error}"
 
 
-def build(source: str, flags: Sequence[str], library: Path) -> None:
-    _run([*compiler(), *FLAGS, *flags, "-x", "c++", "-", "-o", str(library)], source)
+def build(source: str, more: Sequence[str], library: Path) -> None:
+    _run([*compiler(), *flags(), *more, "-x", "c++", "-", "-o", str(library)], source)
 
 
 class Build(contextlib.ExitStack):
@@ -110,7 +120,7 @@ class Build(contextlib.ExitStack):
         with self._lock:
             if self._is_over:
                 return path
-            self._processes.append(process := _start([*compiler(), *FLAGS, "-c", "-x", "c++", "-", "-o", path]))
+            self._processes.append(process := _start([*compiler(), *flags(), "-c", "-x", "c++", "-", "-o", path]))
         _wait(process, source)
         return path
 
