@@ -1,6 +1,7 @@
 """The processor that code is generated for."""
 
 import functools
+import platform
 from typing import NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ class Target(NamedTuple):
     bfloat16: bool = False
 
 
-AVX512, AVX2, PORTABLE = Target(16, 32), Target(8, 16), Target(4, 16)
+AVX512, AVX2, NEON, PORTABLE = Target(16, 32), Target(8, 16), Target(4, 32), Target(4, 16)
 #: Blocks that are sized to the cache lie on a thread's stack. A larger cache is shared between cores.
 _LEAST_CACHE, _MOST_CACHE = 2**18, 2**20
 
@@ -24,7 +25,8 @@ _LEAST_CACHE, _MOST_CACHE = 2**18, 2**20
 @functools.cache
 def host() -> Target:
     """Follows torch's own choice, so `ATEN_CPU_CAPABILITY` narrows both."""
-    kind = {"AVX512": AVX512, "AVX2": AVX2}.get(torch.backends.cpu.get_cpu_capability(), PORTABLE)
+    plain = NEON if platform.machine() in ("aarch64", "arm64") else PORTABLE
+    kind = {"AVX512": AVX512, "AVX2": AVX2}.get(torch.backends.cpu.get_cpu_capability(), plain)
     has = torch.cpu.get_capabilities()
     cache = min(max(has.get("l2_cache_size") or kind.cache, _LEAST_CACHE), _MOST_CACHE)
     return kind._replace(cache=cache, bfloat16=any(map(has.get, ("avx512_bf16", "amx_bf16", "bf16"))))
