@@ -5,6 +5,9 @@ INLINE vf32 fused(vf32 a, vf32 b, vf32 c) {
 #ifdef REGISTER
   asm("vfmadd231ps %2, %1, %0" : "+" REGISTER(c) : REGISTER(a), REGISTER(b));
   return c;
+#elif NEON
+  asm("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b));
+  return c;
 #else
   return a * b + c;
 #endif
@@ -17,6 +20,9 @@ template <class V> INLINE vi32 truth(V x) { return convert(x, vi32); }
 INLINE bool any(vi32 x) {
 #if AVX2
   return __builtin_ia32_movmskps256(vf32(x));
+#elif NEON
+  asm("sminv %s0, %0.4s" : "+w"(x));
+  return x[0] < 0;
 #else
   return across(x, [](vi32 a, vi32 b) { return a | b; }) < 0;
 #endif
@@ -68,17 +74,20 @@ FROM_LIBM(floor, floor) FROM_LIBM(ceil, ceil) FROM_LIBM(trunc, trunc) FROM_LIBM(
 BINARY_FROM_LIBM(pow) BINARY_FROM_LIBM(fmod) BINARY_FROM_LIBM(atan2)
 
 #ifdef REGISTER
-#define INSTRUCTION(name, text) INLINE vf32 op_##name(vf32 x) { asm(text " %0, %0" : "+" REGISTER(x)); return x; }
+#define INSTRUCTION(name, x86, arm) INLINE vf32 op_##name(vf32 x) { asm(x86 " %0, %0" : "+" REGISTER(x)); return x; }
+#elif NEON
+#define INSTRUCTION(name, x86, arm) INLINE vf32 op_##name(vf32 x) { asm(arm " %0.4s, %0.4s" : "+w"(x)); return x; }
 #else
-#define INSTRUCTION(name, text) BY_LANE_1(op_##name, vf32)
+#define INSTRUCTION(name, x86, arm) BY_LANE_1(op_##name, vf32)
 #endif
 #if AVX512
 #define ROUNDING "vrndscaleps"
 #else
 #define ROUNDING "vroundps"
 #endif
-INSTRUCTION(sqrt, "vsqrtps") INSTRUCTION(round, ROUNDING " $8,") INSTRUCTION(floor, ROUNDING " $9,")
-INSTRUCTION(ceil, ROUNDING " $10,") INSTRUCTION(trunc, ROUNDING " $11,")
+INSTRUCTION(sqrt, "vsqrtps", "fsqrt") INSTRUCTION(round, ROUNDING " $8,", "frintn")
+INSTRUCTION(floor, ROUNDING " $9,", "frintm") INSTRUCTION(ceil, ROUNDING " $10,", "frintp")
+INSTRUCTION(trunc, ROUNDING " $11,", "frintz")
 
 INLINE vf32 op_abs(vf32 x) { return vf32(vi32(x) & 0x7FFFFFFF); }
 INLINE vf32 with_sign_of(vf32 size, vf32 x) { return vf32(vi32(size) | (vi32(x) & ~0x7FFFFFFF)); }
@@ -287,6 +296,9 @@ INLINE i64 op_mix(i64 seed, i64 count, i64 site) {
 #ifdef REGISTER
 INLINE vf32 from_f16(vu16 x) { vf32 y; asm("vcvtph2ps %1, %0" : "=" REGISTER(y) : REGISTER(x)); return y; }
 INLINE vu16 to_f16(vf32 x) { vu16 y; asm("vcvtps2ph $8, %1, %0" : "=" REGISTER(y) : REGISTER(x)); return y; }
+#elif NEON
+INLINE vf32 from_f16(vu16 x) { vf32 y; asm("fcvtl %0.4s, %1.4h" : "=w"(y) : "w"(x)); return y; }
+INLINE vu16 to_f16(vf32 x) { vu16 y; asm("fcvtn %0.4h, %1.4s" : "=w"(y) : "w"(x)); return y; }
 #else
 INLINE vf32 from_f16(vu16 x) {
   vi32 wide = convert(x, vi32), size = wide & 0x7FFF;

@@ -10,6 +10,8 @@
 #elif W == 8 && defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #define AVX2 1
 #define REGISTER "x"
+#elif W == 4 && defined(__aarch64__)
+#define NEON 1
 #endif
 
 typedef float f32;
