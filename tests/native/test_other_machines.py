@@ -5,10 +5,12 @@ On Debian the tools are `apt install clang g++-aarch64-linux-gnu qemu-user`. A t
 
 import functools
 import math
+import os
 import platform
 import shutil
 import subprocess
 from importlib import resources
+from unittest import mock
 
 import pytest
 import torch
@@ -21,7 +23,6 @@ from abele.backends.native.emit import Source
 from abele.backends.native.units import Unit
 
 ARM_GCC, QEMU = "aarch64-linux-gnu-g++", "qemu-aarch64"
-ANY_PROCESSOR = [flag for flag in toolchain.FLAGS if not flag.endswith("=native") and flag != "-shared"]
 FUNCTIONS = "exp expm1 log log1p log2 tanh erf sin cos atan sqrt floor ceil round trunc".split()  # noqa: SIM905
 
 #: Runs every kernel once, on three threads, on memory that comes from standard input and goes to standard output.
@@ -108,7 +109,9 @@ def source_for(machine):
 
 
 def compile_to(path, command, text):
-    subprocess.run([*command, *ANY_PROCESSOR, "-c", "-x", "c++", "-", "-o", path], input=text.encode(), check=True)
+    with mock.patch.dict(os.environ, CXX="clang++" if "clang++" in command else "g++"):
+        flags = [flag for flag in toolchain.flags() if not flag.endswith("=native") and flag != "-shared"]
+    subprocess.run([*command, *flags, "-c", "-x", "c++", "-", "-o", path], input=text.encode(), check=True)
     return path
 
 
@@ -158,7 +161,7 @@ def on_arm(tmp_path_factory):
     return OnArm(tmp_path_factory.mktemp("arm"))
 
 
-@needs(ARM_GCC, QEMU)
+@needs("g++", ARM_GCC, QEMU)
 @pytest.mark.parametrize(
     "compiler", [[ARM_GCC], pytest.param(["clang++", "--target=aarch64-linux-gnu"], marks=needs("clang++"))], ids=str
 )
@@ -178,6 +181,7 @@ def test_clang(threads, monkeypatch, tmp_path):
         compiled.state[f"x{position}"].copy_(x)
     compiled.run({}, 1)
     assert_right(compiled.state)
+    assert not any(b"libomp.so" in path.read_bytes() for path in tmp_path.rglob("*.so")), "threads are not torch's"
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")

@@ -1,7 +1,6 @@
 // Follows a table of kernels, jumps and stops. It is the same for every program.
 // One thread leads, and offers parts of each large kernel to as many others as that kernel can use.
 
-#include <omp.h>
 #include <sched.h>
 #include <stdint.h>
 #include <string.h>
@@ -249,6 +248,21 @@ static bool follow(Machine& m, Team* team, char** room, double deadline) {
   }
 }
 
+// Runs `work(thread)` on OpenMP's threads. On Linux torch's are GNU's, and clang's pragma would start rivals to them.
+#if defined(__clang__) && defined(__linux__)
+extern "C" void GOMP_parallel(void (*work)(void*), void* argument, unsigned threads, unsigned flags);
+extern "C" int omp_get_thread_num();
+template <class Work> static void in_parallel(int64_t threads, Work work) {
+  GOMP_parallel([](void* shared) { (*(Work*)shared)(omp_get_thread_num()); }, &work, threads, 0);
+}
+#else
+#include <omp.h>
+template <class Work> static void in_parallel(int64_t threads, Work work) {
+#pragma omp parallel num_threads(threads)
+  work(omp_get_thread_num());
+}
+#endif
+
 // Runs from row `m->at` until one stops it. One thread starts, and a team joins it at the first kernel that is shared.
 extern "C" void drive(Machine* m) {
   const double deadline = now() + m->patience;
@@ -259,9 +273,7 @@ extern "C" void drive(Machine* m) {
   Team team{most, most > m->cores ? 0 : SPINS, offers.get()};
   const unsigned callers = float_mode();
   // The threads are torch's. Asking OpenMP for fewer would end the others, and torch would have to start them again.
-#pragma omp parallel num_threads(m->threads)
-  {
-    const int64_t thread = omp_get_thread_num();
+  in_parallel(m->threads, [&](int64_t thread) {
     if (thread == 0) {
       follow(*m, &team, room.get(), deadline);
       team.dismiss();
@@ -271,5 +283,5 @@ extern "C" void drive(Machine* m) {
       team.serve(thread);
       set_float_mode(before);
     }
-  }
+  });
 }

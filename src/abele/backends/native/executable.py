@@ -19,7 +19,7 @@ from abele.backends.blame import blame
 from abele.backends.interface import Event, Options, Part
 from abele.backends.interpreter import using_threads
 from abele.backends.interrupts import InterruptGuard
-from abele.backends.native import cache, cores
+from abele.backends.native import cache, cores, toolchain
 from abele.backends.native.assembler import Address, Assembler, Callback, Code
 from abele.backends.native.kernel import Dense, Guard
 from abele.backends.native.listing import listing, part_of
@@ -47,7 +47,7 @@ class _Machine(ctypes.Structure):
 @functools.cache
 def driver(folder: Path | None) -> Any:
     source = resources.files(__package__).joinpath("driver.cpp").read_text("utf-8")
-    function = cache.library(source, folder, ["-fopenmp"]).drive
+    function = cache.library(source, folder, [toolchain.openmp()]).drive
     function.argtypes, function.restype = [ctypes.c_void_p], None
     return function
 

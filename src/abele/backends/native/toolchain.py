@@ -84,6 +84,12 @@ def flags() -> list[str]:
     return [*FLAGS, *(f"-fno-{name}" for name in _GCC_SKIPS if is_gcc)]
 
 
+def openmp() -> str:
+    """The flag that links the runtime which the driver calls."""
+    macros = identity(compiler())
+    return "-fopenmp=libgomp" if "__clang__" in macros and "__linux__" in macros else "-fopenmp"
+
+
 def describe() -> str:
     """The compiler's command and version, or why there is none."""
     try:
