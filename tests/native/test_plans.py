@@ -98,5 +98,5 @@ def test_a_piece_that_fails_stops_the_others(tmp_path):
     before = psutil.Process().children()
     with pytest.raises(CompileError, match="nonsense"), toolchain.Build() as build:
         build.add("nonsense")
-        build.finish(endless, tmp_path / "library.so")
+        build.finish("", endless, tmp_path / "library.so")
     assert psutil.Process().children() == before

@@ -45,6 +45,13 @@ def test_the_team_fits_the_quota_and_the_affinity_unless_it_is_named(monkeypatch
     assert compiled.executable()._machine.threads == team
 
 
+def test_instances_divide_the_quota(monkeypatch):
+    monkeypatch.setattr(cores, "quota", lambda: 8)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)), raising=False)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    assert cores.available() == 2
+
+
 def test_a_small_kernel_has_few_threads():
     compiled = Compiled(record(lambda *xs: [x.tanh() for x in xs], *(torch.ones(n) for n in (64, 40_000, 4_000_000))))
     laid_out = compiled.executable()._laid_out

@@ -50,6 +50,12 @@ def library(
         raise CompileError(f"Compiled code could not be stored and loaded: {error}") from error
 
 
+def has_library(source: str, folder: Path | None, flags: Sequence[str]) -> bool:
+    with contextlib.suppress(OSError):
+        return (_private(folder or default_folder()) / f"{_name(source, *flags)}.so").exists()
+    return False
+
+
 def find_plan(key: str, folder: Path | None) -> tuple[bytes, ctypes.CDLL] | None:
     with contextlib.suppress(OSError):
         entry = _private(folder or default_folder()) / f"{_name(key)}.plan"

@@ -1,9 +1,11 @@
 """Takes each routine of a program through every stage, from ATen to a loaded library."""
 
 import contextlib
+import ctypes
 import functools
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from importlib import resources
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
@@ -13,13 +15,15 @@ from abele.backends.native import cache, packed, plans, target, toolchain
 from abele.backends.native.assembler import Code
 from abele.backends.native.emit import Source
 from abele.backends.native.estimate import estimate
-from abele.backends.native.executable import Executable, driver
+from abele.backends.native.executable import Executable
 from abele.backends.native.units import Unit
 from abele.collector import collector_paused
 from abele.ir import Routine
 from abele.ir.program import Program, Run, statements
 
 _LONG_SECONDS = 2
+#: The function of `driver.cpp`, by the folder of the cache.
+_DRIVERS: dict[Path | None, Any] = {}
 
 
 class _Settings(NamedTuple):
@@ -37,9 +41,9 @@ def compile_for_cpu(program: Program, options: Options) -> Executable:
     # Tqdm shows the bar only on a terminal.
     shown = options.progress and sum(estimate(routine)[0] for routine in routines) > _LONG_SECONDS
     style = {"leave": False, "mininterval": 0, "bar_format": "{l_bar}{bar}| {elapsed}"}
-    toolchain.identity(toolchain.compiler())  # Without a compiler, fail before any work.
+    toolchain.flags()  # Without a compiler, this fails before any work is done.
     with contextlib.ExitStack() as stack:
-        loading = stack.enter_context(ThreadPoolExecutor(1)).submit(driver, options.cache_dir)
+        driver = _start_driver(stack, options.cache_dir)
         bar = stack.enter_context(
             tqdm(desc="Graph compilation", total=3 * len(routines), disable=None if shown else True, **style)
         )
@@ -51,8 +55,23 @@ def compile_for_cpu(program: Program, options: Options) -> Executable:
         for routine, finish in started.items():
             code[routine] = finish()
             bar.update(1)
-        loading.result()
-    return Executable(program, code, options)
+        return Executable(program, code, options, driver())
+
+
+def _start_driver(stack: contextlib.ExitStack, folder: Path | None) -> Callable[[], Any]:
+    source = resources.files(__package__).joinpath("driver.cpp").read_text("utf-8")
+    build = stack.enter_context(toolchain.Build(flags := [toolchain.openmp()]))
+    if folder not in _DRIVERS and not cache.has_library(source, folder, flags):
+        build.add(source)
+
+    def finish() -> Any:
+        if folder not in _DRIVERS:
+            function = cache.library(source, folder, flags, functools.partial(build.finish, source, "")).drive
+            function.argtypes, function.restype = [ctypes.c_void_p], None
+            _DRIVERS[folder] = function
+        return _DRIVERS[folder]
+
+    return finish
 
 
 def _settings(program: Program, routine: Routine) -> _Settings:
@@ -74,19 +93,22 @@ def _written(routine: Routine, settings: _Settings, take: Any = None) -> tuple[U
 def _start(routine: Routine, settings: _Settings, build: toolchain.Build, options: Options) -> Callable[[], Code]:
     """Runs the stages in Python, while the compiler works on what they have written. The result waits for it."""
     folder, key = options.cache_dir, plans.key(routine, settings)
-    again = functools.cache(functools.partial(_written, routine, settings))
+
+    def kept(data: bytes, library: ctypes.CDLL) -> Code:
+        unit, emitted, recipes = plans.loads(data, routine)
+        return Code(unit, emitted, recipes, library, functools.cache(functools.partial(_written, routine, settings)))
+
     if key and (found := cache.find_plan(key, folder)):
-        data, library = found
-        return lambda: Code(*plans.loads(data, routine), library, again)
+        return functools.partial(kept, *found)
     unit, source = _written(routine, settings, build.add)
     plan = unit, source.emitted, packed.recipes(unit, source)
     text, stored = source.prelude() + source.functions(), key and plans.dumps(plan, routine)
 
     def finish() -> Code:
-        library = cache.library(text, folder, build=lambda path: build.finish(source.rest(), path))
+        library = cache.library(text, folder, build=lambda path: build.finish(text, source.rest(), path))
         if not key or not stored:
             return Code(*plan, library, lambda: (unit, source))
         cache.keep_plan(key, stored, text, folder)
-        return Code(*plans.loads(stored, routine), library, again)  # This holds far less memory than its kernels.
+        return kept(stored, library)  # This holds far less memory than its kernels.
 
     return finish

@@ -29,7 +29,8 @@ def available() -> int:
     count = os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity") and not any(os.environ.get(name) for name in _BINDING):
         count = len(os.sched_getaffinity(0))
-    return math.ceil(min(count, quota()))
+    instances = os.environ.get("LOCAL_WORLD_SIZE", "")  # Those that a launcher starts together share one quota.
+    return math.ceil(min(count, quota() / max(int(instances) if instances.isdecimal() else 1, 1)))
 
 
 @functools.cache

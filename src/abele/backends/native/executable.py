@@ -7,8 +7,6 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Mapping
-from importlib import resources
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +17,7 @@ from abele.backends.blame import blame
 from abele.backends.interface import Event, Options, Part
 from abele.backends.interpreter import using_threads
 from abele.backends.interrupts import InterruptGuard
-from abele.backends.native import cache, cores, toolchain
+from abele.backends.native import cores
 from abele.backends.native.assembler import Address, Assembler, Callback, Code
 from abele.backends.native.kernel import Dense, Guard
 from abele.backends.native.listing import listing, part_of
@@ -44,14 +42,6 @@ class _Machine(ctypes.Structure):
     ]
 
 
-@functools.cache
-def driver(folder: Path | None) -> Any:
-    source = resources.files(__package__).joinpath("driver.cpp").read_text("utf-8")
-    function = cache.library(source, folder, [toolchain.openmp()]).drive
-    function.argtypes, function.restype = [ctypes.c_void_p], None
-    return function
-
-
 def _numbers(values: list[int]) -> ctypes.Array:
     return (ctypes.c_int64 * len(values))(*values)
 
@@ -63,9 +53,9 @@ def _tensor_at(address: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tens
 
 
 class Executable:
-    def __init__(self, program: Program, code: Mapping[Routine, Code], options: Options) -> None:
+    def __init__(self, program: Program, code: Mapping[Routine, Code], options: Options, drive: Any) -> None:
         self._laid_out = laid_out = Assembler(program, code)
-        self._program, self._threads, self._drive = program, options.threads, driver(options.cache_dir)
+        self._program, self._threads, self._drive = program, options.threads, drive
         self._code = code
         self.memory = {"native scratch": sum(_scratch(each) for each in code.values()) - laid_out.borrowed}
         self.memory["native scratch"] += sum(tensor.nbytes for tensor in laid_out.temporaries.values())
@@ -101,7 +91,7 @@ class Executable:
     @functools.cached_property
     def parts(self) -> dict[int, Part]:
         """The kernel of each row that has one."""
-        kernels = {}
+        kernels: dict[Any, Any] = {}
         for code in self._code.values():
             kernels.update(zip(code.emitted, code.in_full()[1].emitted, strict=True))
         rows = self._laid_out.rows

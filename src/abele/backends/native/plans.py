@@ -135,7 +135,8 @@ def dumps(plan: Any, routine: Routine) -> bytes | None:
 
 
 def _host_call(fields: dict[str, Any]) -> HostCall:
-    return HostCall(**fields | {"function": replay.kernel_for(fields["node"])})
+    fields["function"] = replay.kernel_for(fields["node"])
+    return HostCall(**fields)
 
 
 def loads(data: bytes, routine: Routine) -> Any:

@@ -8,9 +8,8 @@ import shlex
 import signal
 import subprocess
 import tempfile
-import threading
+import time
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -34,12 +33,12 @@ _GCC_SKIPS = (
 _MOST_PROCESSES = 8
 
 
-def _start(command: Sequence[str]) -> subprocess.Popen:
+def _start(command: Sequence[str], source: Any = subprocess.PIPE, output: Any = subprocess.PIPE) -> subprocess.Popen:
     try:
         return subprocess.Popen(
             command,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
+            stdin=source,
+            stdout=output,
             stderr=subprocess.STDOUT,
             encoding="utf-8",
             errors="replace",
@@ -50,25 +49,24 @@ def _start(command: Sequence[str]) -> subprocess.Popen:
 
 
 def _kill(process: subprocess.Popen) -> None:
-    """The compiler's own children must stop too."""
-    if process.returncode is None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+    """On Ctrl-C, the compiler's own children must stop too."""
+    if process.poll() is None:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _failure(process: Any, output: str) -> CompileError:
+    return CompileError(f"{process.args[0]} failed with status {process.returncode}: {output[:2000]}")
 
 
 def _run(command: Sequence[str], source: str = "") -> str:
-    return _wait(_start(command), source)
-
-
-def _wait(process: Any, source: str) -> str:
-    with process:
+    with _start(command) as process:
         try:
             output, _ = process.communicate(source)
-        except BaseException:
+        finally:
             _kill(process)
-            raise
     if process.returncode:
-        raise CompileError(f"{process.args[0]} failed with status {process.returncode}: {output[:2000]}")
+        raise _failure(process, output)
     return output
 
 
@@ -105,42 +103,43 @@ def build(source: str, more: Sequence[str], library: Path) -> None:
 class Build(contextlib.ExitStack):
     """A library whose pieces compile side by side as they come. Leaving it stops whatever is unfinished."""
 
-    def __init__(self) -> None:
+    def __init__(self, more: Sequence[str] = ()) -> None:
         super().__init__()
-        self._objects: list[Future[str]] = []
-        self._processes: list[subprocess.Popen] = []
-        self._lock, self._is_whole, self._is_over = threading.Lock(), False, False
+        self._more = more
+        self._pieces: list[Path] = []
+        self._started: list[subprocess.Popen] = []
 
     def add(self, source: str) -> None:
-        if not self._objects:
-            try:
-                self._folder = self.enter_context(tempfile.TemporaryDirectory(prefix="abele-"))
-            except OSError as error:
-                raise CompileError(f"The compiler has no folder to work in: {error}") from error
-            self._pool = self.enter_context(ThreadPoolExecutor(min(cores.available(), _MOST_PROCESSES)))
-            self.callback(self._stop)
-        path = os.path.join(self._folder, f"{len(self._objects)}.o")
-        self._objects.append(self._pool.submit(self._compile, source, path))
+        try:
+            if not self._pieces:
+                self._folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="abele-")))
+            self._pieces.append(self._folder / f"{len(self._pieces)}.cpp")
+            self._pieces[-1].write_text(source, "utf-8")
+            self._go_on()
+        except OSError as error:
+            raise CompileError(f"The compiler has no folder to work in: {error}") from error
 
-    def _compile(self, source: str, path: str) -> str:
-        with self._lock:
-            if self._is_over:
-                return path
-            self._processes.append(process := _start([*compiler(), *flags(), "-c", "-x", "c++", "-", "-o", path]))
-        _wait(process, source)
-        return path
+    def _go_on(self) -> bool:
+        """Start the pieces for which there is a core. False once all are compiled."""
+        running = sum(process.poll() is None for process in self._started)
+        for piece, process in zip(self._pieces, self._started, strict=False):
+            if process.returncode:
+                raise _failure(process, piece.with_suffix(".txt").read_text("utf-8", "replace"))
+        waiting = self._pieces[len(self._started) :]
+        for piece in waiting[: max(min(cores.available(), _MOST_PROCESSES) - running, 0)]:
+            command = [*compiler(), *flags(), *self._more, "-c", str(piece), "-o", str(piece.with_suffix(".o"))]
+            with piece.with_suffix(".txt").open("w") as output:
+                self._started.append(process := _start(command, subprocess.DEVNULL, output))
+                self.callback(_kill, process)
+        return bool(running or waiting)
 
-    def _stop(self) -> None:
-        with self._lock:
-            self._is_over = True
-            for process in self._processes:
-                _kill(process)
-
-    def finish(self, source: str, library: Path) -> None:
-        """With this as the last piece."""
-        if not self._objects:
-            return build(source, (), library)
-        if not self._is_whole:
-            self._is_whole = True
-            self.add(source)
-        _run([*compiler(), *FLAGS, *(each.result() for each in self._objects), "-o", str(library)])
+    def finish(self, whole: str, rest: str, library: Path) -> None:
+        """`rest` is the part of the `whole` source that has not been added."""
+        if not self._pieces:
+            return build(whole, self._more, library)
+        if rest and self._pieces[-1].read_text("utf-8") != rest:  # A cache that fails makes this run twice.
+            self.add(rest)
+        while self._go_on():
+            time.sleep(0.005)
+        objects = [str(piece.with_suffix(".o")) for piece in self._pieces]
+        _run([*compiler(), *FLAGS, *objects, *self._more, "-o", str(library)])

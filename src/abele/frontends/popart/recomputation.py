@@ -29,7 +29,7 @@ def checkpoints(nodes: Sequence[Node], options: SessionOptions) -> set[str]:
 
 
 def _between_stages(nodes: Sequence[Node]) -> Iterator[str]:
-    stages = {}
+    stages: dict[str, int | None] = {}
     for node in nodes:
         stage = node.attributes.get(names.PIPELINE_STAGE, node.attributes.get(names.VIRTUAL_GRAPH))
         yield from (name for name in node.reads if stages.get(name, stage) != stage)
