@@ -2,10 +2,12 @@
 
 import copy
 import gc
+import os
 import tracemalloc
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -96,6 +98,31 @@ def test_another_view_of_a_weight_goes_on_following_it(view, calls):
         assert_close(seen, view(twin[0].weight.detach()))
 
 
+def test_weights_from_a_file_are_shared_and_those_of_an_array_stay_there(tmp_path):
+    net, array = Net(), np.zeros((WIDTH, WIDTH), np.float32)
+    safetensors.torch.save_file(net.state_dict(), path := tmp_path / "weights")
+    with safetensors.safe_open(path, "pt") as file:
+        net[0].weight.data = file.get_slice("0.weight")[...].detach()
+    net[2].weight.data = torch.from_numpy(array)
+    twin, model, stored = copy.deepcopy(net), trainer_of(net), path.read_bytes()
+    for _ in range(2):
+        assert_close(model(X), step(twin))
+    assert_close([net[0].weight, torch.tensor(array)], [twin[0].weight, twin[2].weight])
+    assert model._abele_engine().state.loans["0.weight"].is_in(net[0].weight) == os.path.exists("/proc/self/maps")
+    assert path.read_bytes() == stored
+
+
+def test_a_call_in_inference_mode_leaves_ordinary_weights():
+    net = Net()
+    twin, model = copy.deepcopy(net), trainer_of(net)
+    with torch.inference_mode():
+        for _ in range(2):
+            net[0].weight.data_ptr(), model(X)
+    step(twin), step(twin)
+    assert shares(model)
+    assert_close(step(net), step(twin))
+
+
 def test_training_invalidates_an_eager_graph():
     net = Net()
     model = trainer_of(net)
@@ -111,7 +138,7 @@ def test_any_history_is_as_with_copies(actions):
     def history(large):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("ABELE_BACKEND", "replay")
-            patch.setattr("abele.runtime.state.LARGE", large)
+            patch.setattr(lending, "LARGE", large)
             torch.manual_seed(0)
             net, seen = Net(), []
             trainer, other, old = trainer_of(net), poptorch.inferenceModel(Outer(net)), []

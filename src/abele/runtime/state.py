@@ -14,7 +14,7 @@ from abele.optim import scaling
 from abele.optim.plan import ROUNDING_KEY, Plan, state_slot, widened
 from abele.passes.collectives import REPLICA
 from abele.runtime.distributed import Place
-from abele.torch_compat.lending import LARGE, Loan
+from abele.torch_compat.lending import Loan, is_large
 
 _BUCKET_ELEMENTS = 1 << 22
 #: Accumulators start at multiples of this many elements, so that vector loads stay within cache lines.
@@ -53,7 +53,12 @@ class DeviceState:
         #: The weights whose memory a tensor of the host's can share.
         self.loans: dict[str, Loan] = {}
         for name, value in first.items():
-            if device.type == "cpu" and value.nbytes >= LARGE and name not in (*self.private, *config.state_groups):
+            if (
+                device.type == "cpu"
+                and is_large(value)
+                and name not in self.private
+                and name not in config.state_groups
+            ):
                 self.loans[name] = Loan(value, name in lent)
                 self.shared[STATE + name] = self.loans[name].tensor
             else:
@@ -148,7 +153,7 @@ class DeviceState:
         self.plan, self.trained = plan, trained
         self.shared = {slot: t for slot, t in self.shared.items() if slot.startswith(STATE) or slot == ROUNDING_KEY}
         first = plan.first_slots(self.shared, self.device)
-        large = {slot: t for slot, t in first.items() if t.is_cpu and t.nbytes >= LARGE and not any(t.stride())}
+        large = {slot: t for slot, t in first.items() if t.is_cpu and is_large(t) and not any(t.stride())}
         zeros = pages.zeros({slot: TensorSpec.of(t) for slot, t in large.items() if not t[(0,) * t.dim()]})
         dense = torch.contiguous_format
         self.shared |= {

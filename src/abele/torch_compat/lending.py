@@ -1,5 +1,6 @@
 """One piece of memory for a user's tensor and for ours, by torch's copy-on-write storages."""
 
+import contextlib
 import ctypes
 import weakref
 from collections.abc import Callable
@@ -10,6 +11,8 @@ from torch import Tensor
 
 #: A smaller tensor is copied sooner than it is kept track of.
 LARGE = 1 << 17
+#: A storage that cannot be resized may be a view of another library's memory, unless it is a file's.
+_FROM_FILES: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()
 
 
 def address(tensor: Tensor) -> int:
@@ -26,18 +29,38 @@ def bytes_of(tensor: Tensor) -> Any:
 
 def is_alone(tensor: Tensor) -> bool:
     """Whether it is large, and nothing else can tell where its memory lies: no view, NumPy array or other process."""
-    if type(tensor) not in (Tensor, torch.nn.Parameter) or not _is_movable(tensor):
-        return False
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) == 2  # The tensor, and this object.
-
-
-def _is_movable(tensor: Tensor) -> bool:
-    if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested or tensor.nbytes < LARGE:
+    if not _is_whole(tensor):
         return False
     storage = tensor.untyped_storage()
-    is_plain = not (tensor.is_inference() or tensor.is_conj() or tensor.is_neg() or tensor.is_quantized)
+    if torch._C._storage_Use_Count(storage._cdata) != 2:  # The tensor, and this object.
+        return False
+    if not storage.resizable() and storage not in _FROM_FILES:
+        _FROM_FILES[storage] = _is_in_private_map(address(tensor))
+    return storage.resizable() or _FROM_FILES[storage]
+
+
+def _is_in_private_map(at: int) -> bool:
+    """Whether it lies in a private mapping of a file, as the weights that transformers loads do."""
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
+        for span, access, _, _, inode, *_ in map(bytes.split, maps):
+            start, end = (int(number, 16) for number in span.split(b"-"))
+            if start <= at < end:
+                return access.endswith(b"p") and inode != b"0"
+    return False
+
+
+def is_large(tensor: Tensor) -> bool:
+    """Whether it is an ordinary tensor, and worth a `Loan`."""
+    is_ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and not (tensor.is_nested or tensor.is_quantized)
+    return is_ordinary and tensor.layout == torch.strided and tensor.nbytes >= LARGE
+
+
+def _is_whole(tensor: Tensor) -> bool:
+    if not (tensor.is_cpu and is_large(tensor)) or tensor.is_inference() or tensor.is_conj() or tensor.is_neg():
+        return False
+    storage = tensor.untyped_storage()
     is_whole = tensor.is_contiguous() and storage.nbytes() == tensor.nbytes
-    return is_plain and is_whole and storage.resizable() and not storage.is_shared() and not tensor.is_pinned()
+    return is_whole and not storage.is_shared() and not tensor.is_pinned()
 
 
 class Loan:
@@ -46,7 +69,8 @@ class Loan:
 
     def __init__(self, value: Tensor, borrow: bool) -> None:
         """Starts with this value, and if it may `borrow`, in this value's memory unless that is shared already."""
-        borrow = borrow and _is_movable(value) and not torch._C._is_cow_tensor(value)  # type: ignore[attr-defined]
+        borrow = borrow and _is_whole(value) and value.untyped_storage().resizable()
+        borrow = borrow and not torch._C._is_cow_tensor(value)  # type: ignore[attr-defined]
         own = value.detach() if borrow else value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         # Torch never sees this one written, so it stays where it is.
         self._keeper = torch._lazy_clone(own)
@@ -68,7 +92,8 @@ class Loan:
         if (tensor.shape, tensor.dtype) != (self.tensor.shape, self.tensor.dtype) or not is_alone(tensor):
             return False
         self.recall()
-        tensor.data = torch._lazy_clone(self._keeper)
+        with torch.inference_mode(False):
+            tensor.data = torch._lazy_clone(self._keeper)
         self._sharer = weakref.ref(tensor.untyped_storage())
         return True
 
