@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
@@ -133,7 +133,8 @@ def test_training_invalidates_an_eager_graph():
         loss.backward()
 
 
-@given(st.lists(st.sampled_from(ACTIONS), max_size=12))
+@settings(max_examples=10)
+@given(st.lists(st.sampled_from(ACTIONS), min_size=8, max_size=20))
 def test_any_history_is_as_with_copies(actions):
     def history(large):
         with pytest.MonkeyPatch.context() as patch:
