@@ -25,4 +25,8 @@ GAPS = {
         r"int64 value on replay, .*num_classes: -1.*: raises Error\('OneHot num classes must be specified",
         "As on an IPU, the number of classes must be given.",
     ),
+    "std_mean": Gap(
+        r"\w+ \w+ on native, sample \d+, not finite .*inf, not nan",
+        "A mean over an infinity is that infinity. Eager's running mean turns it to NaN, unless it comes last.",
+    ),
 }
