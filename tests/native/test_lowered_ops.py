@@ -87,6 +87,7 @@ def test_sorting_and_selecting_agree_with_torch_on_ties(length):
 
     def ranks(x, n):
         orders = [x.sort(stable=True), x.T.sort(dim=0, descending=True, stable=True), n.sort(stable=True)]
+        orders += [x.sort(descending=True), n.flatten().sort(), n.flatten().sort(descending=True), (x > 0).sort()]
         few, many = min(4, length), length // 2 + 1
         chosen = [x.topk(few), x.bfloat16().topk(many, largest=False), n.topk(many, sorted=False), x.double().topk(1)]
         return [part for pair in (*orders, *chosen) for part in pair]
@@ -97,7 +98,7 @@ def test_sorting_and_selecting_agree_with_torch_on_ties(length):
 def test_routing_among_experts():
     def route(logits, x):
         weights, experts = logits.softmax(-1).topk(3)
-        experts, order = experts.flatten().sort(stable=True)
+        experts, order = experts.flatten().sort()
         ends = torch.histc(experts.float(), bins=23, min=0, max=22).cumsum(0, dtype=torch.int32)
         starts = torch.searchsorted(experts, torch.arange(23))
         return x[order // 3] * weights.flatten()[order, None], ends, starts, order.argsort()
@@ -211,3 +212,16 @@ def test_rotations_by_complex_numbers():
 
     args = torch.randn(2, 5, 3, 18), torch.randn(5, 9), torch.randn(8, 9, dtype=torch.complex64), torch.tensor(2)
     check(lambda x, *rest: with_gradients(lambda x: rotate(x, *rest))(x), *args, rtol=1e-5, atol=1e-5)
+
+
+def test_repeats_of_a_known_total():
+    check(lambda x, n: x.repeat_interleave(n, 0, output_size=9), torch.randn(6, 3), torch.tensor([0, 2, 0, 6, 1, 0]))
+    with pytest.raises(RuntimeError, match="must add up"):
+        natively(lambda n: torch.repeat_interleave(n, output_size=4), torch.tensor([2, 3]))
+
+
+def test_small_integers_wrap():
+    def function(a, b):
+        return a + b, a * 3 - b, a > 200, ~a >> 2, a << 3, b.abs(), b.clamp(-3, 9), a.maximum(a.flip(0)), a / 255
+
+    check(function, torch.arange(256).to(torch.uint8), torch.randperm(256).to(torch.int8), rtol=1e-7)

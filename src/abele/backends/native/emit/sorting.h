@@ -34,14 +34,14 @@ template <class Key> static Entry<Key>* sort_stably(Entry<Key>* entries, Entry<K
   return entries;
 }
 
-// These are the steps of torch's `topk`, so that both choose alike among equal keys.
 template <class Key> static void select_least(Entry<Key>* entries, i64 length, i64 count, bool in_order) {
   if (count * 64 <= length) return std::partial_sort(entries, entries + count, entries + length);
   std::nth_element(entries, entries + count - 1, entries + length);
   if (in_order) std::sort(entries, entries + count - 1);
 }
 
-enum Ordering { STABLE, IN_ORDER, ANY_ORDER };
+// All but the first take the steps of torch's `sort` and `topk`, so that equal keys come out in the same order.
+enum Ordering { STABLE, UNSTABLE, LEAST_IN_ORDER, LEAST };
 
 // Each task has room for a row of entries, or for two if the sort is stable.
 template <int HOW, i64 ROWS, i64 LENGTH, i64 COUNT, i64 TASKS, class Read>
@@ -56,7 +56,8 @@ INLINE void rank_rows(i64 begin, i64 end, Read read, i32* positions, i64* room) 
     }
     const Entry<Key>* ranked = entries;
     if constexpr (HOW == STABLE) ranked = sort_stably(entries, entries + LENGTH, LENGTH);
-    else select_least(entries, LENGTH, COUNT, HOW == IN_ORDER);
+    else if constexpr (HOW == UNSTABLE) std::sort(entries, entries + LENGTH);
+    else select_least(entries, LENGTH, COUNT, HOW == LEAST_IN_ORDER);
     for (i64 i = 0; i < COUNT; ++i) positions[row * COUNT + i] = ranked[i].position;
   }
 }

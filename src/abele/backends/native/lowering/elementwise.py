@@ -320,6 +320,17 @@ def _smooth_l1_backward(out: TensorSpec, grad: Tensor, x: Tensor, y: Tensor, red
     return apply(gradient, out.dtype, grad, x, y)
 
 
+@lowers(aten.hardshrink_backward.default, aten.softshrink_backward.default)
+def _shrink_backward(out: TensorSpec, grad: Tensor, x: Tensor, reach: Any) -> Tensor:
+    return apply(lambda g, v, r: (v.unary("abs") <= r).where(0, g), out.dtype, *_rounded(out.dtype, (grad, x, reach)))
+
+
+@lowers(aten.fill.Scalar)
+def _fill(out: TensorSpec, x: Tensor, value: Any) -> Tensor:
+    require(fits(value, out.dtype))
+    return full(out.shape, value, out.dtype)
+
+
 @lowers(aten.where.self)
 def _where(out: TensorSpec, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     x, y = cast(x, out.dtype), cast(y, out.dtype)

@@ -31,11 +31,10 @@ _WORTH_DECOMPOSING = {
     for name in """
     _prelu_kernel _prelu_kernel_backward _weight_norm_interface addmv addr affine_grid_generator aminmax
     binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits channel_shuffle count_nonzero
-    dist elu_backward glu glu_backward hardshrink_backward hardsigmoid_backward hardswish hardswish_backward
-    hardtanh_backward huber_loss huber_loss_backward leaky_relu leaky_relu_backward linalg_cross log_sigmoid_backward
-    log_sigmoid_forward logsumexp mish_backward mse_loss mse_loss_backward nansum native_dropout_backward
-    native_group_norm native_group_norm_backward pixel_shuffle pixel_unshuffle rot90 smooth_l1_loss
-    smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward softplus_backward trace
+    elu_backward glu glu_backward hardsigmoid_backward hardswish hardswish_backward hardtanh_backward huber_loss
+    huber_loss_backward leaky_relu leaky_relu_backward linalg_cross log_sigmoid_backward log_sigmoid_forward logsumexp
+    mish_backward mse_loss mse_loss_backward nansum native_dropout_backward native_group_norm native_group_norm_backward
+    pixel_shuffle pixel_unshuffle rot90 smooth_l1_loss smooth_l1_loss_backward softplus_backward trace
     """.split()  # noqa: SIM905
 }
 #: These raise their message unless their condition holds.
@@ -107,7 +106,7 @@ def _lower_node(node: fx.Node, args: Any, kwargs: Any, depth: int) -> Any:
     require(not leaves((args, kwargs), complex), "native code has no complex numbers")
     for value in (*tensors, *leaves(spec)):
         require(value.dtype in COMPUTED_AS, f"native code has no {value.dtype}")
-    if rule and isinstance(spec, TensorSpec) and not spec.numel:
+    if isinstance(node.target, OpOverload) and isinstance(spec, TensorSpec) and not spec.numel:
         return _conform(None, spec)
     require(getattr(rule, "takes_empty", False) or all(tensor.numel for tensor in tensors), _EMPTY)
     if rule is None:

@@ -10,7 +10,7 @@ import torch
 from abele.backends.native.index import Index
 from abele.backends.native.lowering.elementwise import fits
 from abele.backends.native.lowering.reductions import guarded, reduce
-from abele.backends.native.lowering.registry import aten, lowers, require
+from abele.backends.native.lowering.registry import Rule, aten, lowers, require
 from abele.backends.native.lowering.scans import scan
 from abele.backends.native.lowering.shapes import iota
 from abele.backends.native.scalar import COMPUTED_AS, Scalar, const
@@ -31,6 +31,20 @@ from abele.backends.native.tensor import (
 from abele.ir import TensorSpec
 
 Locate = Callable[[Point], Point]
+
+
+def _lowers_along(*targets: Any) -> Callable[[Rule], Rule]:
+    """For ops along an axis of their first argument. To them, a tensor with no axes has one of one element."""
+
+    def register(rule: Rule) -> Rule:
+        @lowers(*targets)
+        def with_axes(out: TensorSpec, *args: Any, **kwargs: Any) -> Tensor:
+            given = (reshape(x, x.shape or [1]) if isinstance(x, Tensor) else x for x in args)
+            return reshape(rule(TensorSpec(out.shape or (1,), out.dtype), *given, **kwargs), out.shape)
+
+        return rule
+
+    return register
 
 
 def _first_along(x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -95,11 +109,10 @@ def _embedding_backward(out: TensorSpec, grad: Tensor, indices: Tensor, _: int, 
 
 
 def _axis_and_vector(x: Tensor, axis: int, indices: Tensor) -> tuple[int, Tensor]:
-    require(x.ndim)
     return axis % x.ndim, _checked(reshape(indices, [indices.numel]), x.shape[axis])
 
 
-@lowers(aten.index_select.default)
+@_lowers_along(aten.index_select.default)
 def _index_select(out: TensorSpec, x: Tensor, axis: int, indices: Tensor) -> Tensor:
     axis, indices = _axis_and_vector(x, axis, indices)
     return _gathered(out, x, [indices], _rows(indices, x.shape, axis))
@@ -111,19 +124,19 @@ def _write_rows(x: Tensor, axis: int, indices: Tensor, value: Tensor, accumulate
     return _scattered(x, value, [indices], _rows(indices, x.shape, axis), accumulate)
 
 
-@lowers(aten.index_add.default)
+@_lowers_along(aten.index_add.default)
 def _index_add(out: TensorSpec, x: Tensor, axis: int, indices: Tensor, value: Tensor, alpha: Any = 1) -> Tensor:
     return _write_rows(x, axis, indices, pointwise(lambda v: v * alpha, value), "add")
 
 
-@lowers(aten.index_copy.default)
+@_lowers_along(aten.index_copy.default)
 def _index_copy(out: TensorSpec, x: Tensor, axis: int, indices: Tensor, value: Tensor) -> Tensor:
     return _write_rows(x, axis, indices, value, "")
 
 
-@lowers(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+@_lowers_along(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
 def _index_fill(out: TensorSpec, x: Tensor, axis: int, indices: Tensor, value: Any) -> Tensor:
-    require(x.ndim and indices.dtype == torch.int64 and (isinstance(value, Tensor) or fits(value, x.dtype)))
+    require(indices.dtype == torch.int64 and (isinstance(value, Tensor) or fits(value, x.dtype)))
     value = cast(value, x.dtype) if isinstance(value, Tensor) else full((), value, x.dtype)
     return _index_put(out, x, [*[None] * (axis % x.ndim), reshape(indices, [indices.numel])], value)
 
@@ -164,6 +177,26 @@ def _masked_scatter_backward(out: TensorSpec, grad: Tensor, mask: Tensor, shape:
     return reshape(added_at(full([out.numel], 0, out.dtype), 0, pointwise(lambda n: n - 1, counts), chosen), out.shape)
 
 
+@lowers(aten.repeat_interleave.Tensor)
+def _repeated_positions(out: TensorSpec, counts: Tensor, **_: Any) -> Tensor:
+    """Each element's position is the number of runs that have ended by it."""
+    require(counts.ndim == 1 and counts.dtype in (torch.int32, torch.int64) and counts.numel < 2**31)
+    ends = scan(cast(counts, torch.int64), 0)
+    total = crop(ends, [range(counts.numel - 1, counts.numel)])
+    bad = pointwise(lambda n, t: (n < 0) | t.ne(out.numel), counts, total, dtype=torch.bool)
+    ends = guarded(ends, bad, RuntimeError, "repeats can not be negative, and must add up to the allocated size")
+    marks = added_at(full([out.numel + 1], 0, torch.int32), 0, ends, full(ends.shape, 1, torch.int32))
+    return scan(crop(marks, [range(out.numel)]), 0)
+
+
+@lowers(aten.max_unpool2d.default, aten.max_unpool3d.default)
+def _unpool(out: TensorSpec, x: Tensor, indices: Tensor, size: Sequence[int], *_: Any) -> Tensor:
+    require(x.shape == indices.shape and indices.dtype == torch.int64)
+    planes = out.numel // math.prod(size)
+    x, indices = (reshape(each, [planes, x.numel // planes]) for each in (x, indices))
+    return reshape(_scatter(full([planes, math.prod(size)], 0, x.dtype), 1, indices, x, ""), out.shape)
+
+
 @lowers(aten.histc.default)
 def _histogram(out: TensorSpec, x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tensor:
     require(x.dtype.is_floating_point and -math.inf < low < high < math.inf and x.numel < 2**31)
@@ -179,14 +212,14 @@ def _histogram(out: TensorSpec, x: Tensor, bins: int = 100, low: float = 0, high
 
 
 def _axis_and_elements(x: Tensor, axis: int, indices: Tensor) -> tuple[Tensor, Locate]:
-    require(x.ndim and x.ndim == indices.ndim)
+    require(x.ndim == indices.ndim)
     axis %= x.ndim
     require(all(a == axis or indices.shape[a] <= x.shape[a] for a in range(x.ndim)))
     indices = _checked(indices, x.shape[axis], RuntimeError)
     return indices, _elements(indices, x.shape, axis)
 
 
-@lowers(aten.gather.default)
+@_lowers_along(aten.gather.default)
 def _gather(out: TensorSpec, x: Tensor, axis: int, indices: Tensor, **_: Any) -> Tensor:
     indices, locate = _axis_and_elements(x, axis, indices)
     return _gathered(out, x, [indices], locate)
@@ -202,13 +235,13 @@ def _scatter(x: Tensor, axis: int, indices: Tensor, value: Any, accumulate: str)
     return _scattered(x, value, [indices], locate, accumulate)
 
 
-lowers(aten.scatter.src, aten.scatter.value)(lambda out, *args: _scatter(*args, ""))  # type: ignore[call-arg]
-lowers(aten.scatter_add.default)(lambda out, *args: _scatter(*args, "add"))  # type: ignore[call-arg]
+_lowers_along(aten.scatter.src, aten.scatter.value)(lambda out, *args: _scatter(*args, ""))  # type: ignore[call-arg]
+_lowers_along(aten.scatter_add.default)(lambda out, *args: _scatter(*args, "add"))  # type: ignore[call-arg]
 
 _OPS = {"sum": "add", "add": "add", "mean": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
 
 
-@lowers(aten.scatter.reduce, aten.scatter.value_reduce)
+@_lowers_along(aten.scatter.reduce, aten.scatter.value_reduce)
 def _scatter_with(out: TensorSpec, *args: Any, reduce: str) -> Tensor:
     return _scatter(*args, _OPS[reduce])  # type: ignore[call-arg]
 
@@ -227,21 +260,20 @@ def _reduced(x: Tensor, counts: Tensor, into: Callable[[Tensor, str], Tensor], h
     return pointwise(lambda v, n: v / (n + int(include_self)).maximum(1), result, counts) if how == "mean" else result
 
 
-@lowers(aten.scatter_reduce.two)
+@_lowers_along(aten.scatter_reduce.two)
 def _scatter_reduce(
     out: TensorSpec, x: Tensor, axis: int, indices: Tensor, value: Tensor, how: str, include_self: bool = True
 ) -> Tensor:
-    require(x.ndim and x.ndim == indices.ndim)
+    require(x.ndim == indices.ndim)
     alike = [a for a in indices.constant_along if a != axis % x.ndim and indices.shape[a] == x.shape[a]]
     counts = _scatter(_first_along(full(x.shape, 0, torch.int32), alike), axis, _first_along(indices, alike), 1, "add")
     return _reduced(x, counts, lambda base, op: _scatter(base, axis, indices, value, op), how, include_self)
 
 
-@lowers(aten.index_reduce.default)
+@_lowers_along(aten.index_reduce.default)
 def _index_reduce(
     out: TensorSpec, x: Tensor, axis: int, indices: Tensor, value: Tensor, how: str, include_self: bool = True
 ) -> Tensor:
-    require(x.ndim)
     zeros, ones = full([x.shape[axis]], 0, torch.int32), full([indices.numel], 1, torch.int32)
     counts = reshape(_write_rows(zeros, 0, indices, ones, "add"), [zeros.numel, *[1] * (x.ndim - 1 - axis % x.ndim)])
     return _reduced(x, counts, lambda base, op: _write_rows(base, axis, indices, value, op), how, include_self)

@@ -139,9 +139,9 @@ def _std_mean(outs: list[TensorSpec], *args: Any, **kwargs: Any) -> list[Tensor]
     return [pointwise(lambda v: v.unary("sqrt"), variance), centre]
 
 
-@lowers(aten.linalg_vector_norm.default)
+@lowers(aten.linalg_vector_norm.default, aten.norm.Scalar, aten.norm.ScalarOpt_dim, aten.norm.ScalarOpt_dim_dtype)
 def _norm(out: TensorSpec, x: Tensor, power: Any = 2, axes: Any = None, *_: Any, **__: Any) -> Tensor:
-    x, axes = cast(x, COMPUTED_AS[out.dtype]), _axes(x, axes)
+    x, axes, power = cast(x, COMPUTED_AS[out.dtype]), _axes(x, axes), 2 if power is None else power
     is_extreme = abs(power) == math.inf
     if power == 0:
         return reshape(reduce(pointwise(lambda v: v.ne(0), x), axes), out.shape)

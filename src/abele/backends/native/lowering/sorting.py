@@ -13,7 +13,9 @@ from abele.backends.native.tensor import Handwritten, Tensor, cast, full, pointw
 from abele.ir import TensorSpec
 
 #: As `Ordering` in sorting.h.
-_STABLE, _IN_ORDER, _ANY_ORDER = range(3)
+_STABLE, _UNSTABLE, _LEAST_IN_ORDER, _LEAST = range(4)
+#: From this length on, torch sorts a vector of integers upwards by radix, which is stable.
+_RADIX_LENGTH = 32768
 #: Each task has a workspace, so there are no more than this.
 _MOST_TASKS = 128
 
@@ -53,14 +55,17 @@ def _ranked(x: Tensor, axis: int, count: int | None, descending: bool, how: int)
 
 
 @lowers(aten.sort.default, aten.sort.stable)
-def _sort(outs: list[TensorSpec], x: Tensor, dim: int = -1, descending: bool = False, **_: Any) -> list[Tensor]:
-    return _ranked(x, dim, None, descending, _STABLE)
+def _sort(
+    outs: list[TensorSpec], x: Tensor, dim: int = -1, descending: bool = False, stable: Any = False
+) -> list[Tensor]:
+    by_radix = x.ndim == 1 and x.numel >= _RADIX_LENGTH and not (descending or x.dtype.is_floating_point)
+    return _ranked(x, dim, None, descending, _STABLE if stable or by_radix else _UNSTABLE)
 
 
 @lowers(aten.topk.default)
 def topk(outs: Any, x: Tensor, count: int, axis: int = -1, largest: bool = True, in_order: bool = True) -> list[Tensor]:
     require(x.dtype != torch.bool)
-    return _ranked(x, axis, count, largest, _IN_ORDER if in_order else _ANY_ORDER)
+    return _ranked(x, axis, count, largest, _LEAST_IN_ORDER if in_order else _LEAST)
 
 
 @lowers(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
