@@ -46,6 +46,7 @@ def test_a_mixture_of_experts_trains_compiled(backend):
         own.step(), own.zero_grad()
         assert_close(trainer(ids), loss)
     assert abele.report(trainer).backend == backend
+    assert backend == "replay" or not abele.report(trainer).outside_native
     assert_same_state(model, twin, atol=1e-5, rtol=1e-4)
 
 
