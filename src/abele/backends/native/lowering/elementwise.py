@@ -1,5 +1,6 @@
 """Ops that work on each element by itself."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -220,7 +221,7 @@ def _pow(out: TensorSpec, x: Tensor, exponent: Any) -> Tensor:
     }
     require(out.dtype.is_floating_point or exponent in (0, 1, 2, 3))
     if exponent in range(4, 9) and out.dtype != torch.float64:
-        return apply(lambda v: math.prod([v.to(torch.float64)] * int(exponent)), out.dtype, x)
+        return apply(lambda v: functools.reduce(operator.mul, [v.to(torch.float64)] * int(exponent)), out.dtype, x)
     require(exponent in forms or _affordable(out, [x]))
     return apply(forms.get(exponent, lambda v: v.binary("pow", exponent)), out.dtype, x)
 

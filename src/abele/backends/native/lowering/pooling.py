@@ -151,13 +151,14 @@ class _Average:
     def __init__(self, rank: int, x: Tensor, shape: Sequence[int], *settings: Any) -> None:
         require(x.dtype.is_floating_point)
         self.windows, self._sizes, self._counts = _windows(rank, *settings[:3]), x.shape[-rank:], shape[-rank:]
-        ceil, self._counts_padding, self._given = [*settings[3:], *[False, True, None][len(settings[3:]) :]]
+        defaults: list[Any] = [False, True, None]
+        ceil, self._counts_padding, self._given = [*settings[3:], *defaults[len(settings[3:]) :]]
         self.divisor = self._given or math.prod(window.size for window in self.windows)
         is_even = not ceil and (self._counts_padding or not any(window.padding for window in self.windows))
         self.is_plain = is_even and _are_small(x, self.windows)
 
     def tables(self) -> list[Taps]:
-        tables = []
+        tables: list[Taps] = []
         for window, size, count in zip(self.windows, self._sizes, self._counts, strict=True):
             counted = positions = _covered(window, size, count)
             if self._counts_padding:

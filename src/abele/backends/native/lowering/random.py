@@ -94,7 +94,7 @@ def _fractions(seed: Tensor, count: int, dtype: torch.dtype) -> Tensor:
 
 @_draws(aten.randint, aten.randint_like, aten.random)
 def _integers(seed: Tensor, out: TensorSpec, given: dict[str, Any]) -> Tensor:
-    low, high = given.get("low", given.get("from", 0)), given.get("high", given.get("to"))
+    low, high = given.get("low", given.get("from", 0)), given.get("high", given.get("to", 0))
     require(isinstance(high, int) and 0 < high - low < 2**62)
     if out.dtype.is_floating_point:
         require(max(-low, high) <= 2 / torch.finfo(out.dtype).eps)
