@@ -444,3 +444,32 @@ def test_another_thread_sees_the_module_itself(as_python):
 def test_a_pass_that_hands_work_to_threads_runs_as_python():
     with ThreadPoolExecutor(1) as pool, pytest.warns(UserWarning, match="another thread"):
         train_as_eager(lambda: Apply(lambda m, x: F.mse_loss(pool.submit(m.fc, x).result(), x), fc=nn.Linear(3, 3)))
+
+
+def test_a_weight_that_only_the_first_run_rescales():
+    class Rescaled(nn.Linear):
+        is_rescaled = False
+
+        def forward(self, x):
+            if not self.is_rescaled:
+                with torch.no_grad():
+                    self.weight.div_(2)
+                self.is_rescaled = True
+            return super().forward(x)
+
+    model, x = Rescaled(3, 2), torch.randn(3)
+    expected, run = x @ model.weight.T / 2 + model.bias, poptorch.inferenceModel(model)
+    with pytest.warns(UserWarning, match="first run differs"):
+        torch.testing.assert_close([run(x) for _ in range(3)], [expected] * 3)
+
+
+def test_a_kept_view_of_memory_that_is_changed_afterwards():
+    def forward(m, x):
+        y = x * 2
+        m.row = y[1]
+        return y.add_(1)
+
+    model, x = Apply(forward), torch.randn(3, 2)
+    run = poptorch.inferenceModel(model)
+    assert_close((run(x), model.row), (x * 2 + 1, x[1] * 2 + 1))
+    assert is_compiled(run)

@@ -21,6 +21,9 @@ CHECKS = [
     "if len(x) and (x >= 5).any():\n        raise ValueError('too large')",
     "if x.min() < -5 or x.max() >= 5:\n        text = 'too large'\n        raise ValueError(text)",
     "assert (x < 5).all(), 'too large'",
+    "assert (x < 5).all().item(), 'too large'",
+    "assert x.max().item() < 5, 'too large'",
+    "most = 4\n    if x.max().item() > most:\n        raise ValueError('too large')",
 ]
 
 
@@ -46,7 +49,12 @@ def test_the_users_own_check_keeps_its_exception(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "branch", ["if x.max() > 1:\n        x = -x", "if x.max() > 1 and len(x) > 9:\n        raise ValueError"]
+    "branch",
+    [
+        "if x.max() > 1:\n        x = -x",
+        "if (n := x.max().item()) < 5:\n        x = x + n\n    else:\n        raise ValueError",
+        "if x.max() > 1 and len(x) > 9:\n        raise ValueError",
+    ],
 )
 def test_a_librarys_other_branches_follow_the_values(branch, tmp_path):
     run = written_to(tmp_path / "site-packages", branch)

@@ -83,7 +83,8 @@ def trace(
                 make_real(recorder)
             raise
         recorder.let_go()
-        left = make_real(recorder)
+        with routine.graph.inserting_before(routine.graph.output_node()):
+            left = make_real(recorder)
     if recorder.contact.threaded:
         raise Untraceable("another thread uses its tensors")
     if recorder.contact.changed:

@@ -19,9 +19,13 @@ _STANDARD = sysconfig.get_path("stdlib") + os.sep
 
 @functools.cache
 def is_users(filename: str) -> bool:
-    standard = filename.startswith(_STANDARD) and "-packages" + os.sep not in filename
+    standard = filename.startswith(_STANDARD) and not is_installed(filename)
     typed = filename.startswith(("<stdin", "<ipython", "<python-input"))
     return typed or not (standard or filename.startswith((*_PACKAGES, "<")))
+
+
+def is_installed(filename: str) -> bool:
+    return "-packages" + os.sep in filename
 
 
 def user_line(error: BaseException | None = None) -> str:

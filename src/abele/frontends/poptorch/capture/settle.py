@@ -151,7 +151,7 @@ class Settler:
         for _ in range(_MOST_REVISIONS):
             before = list(self.capture.weights)
             first = self._trace()
-            self._put_weights_back(self.origin.changes())
+            self._put_weights_back(self.origin)
             changes = self.origin.changes()
             if not self._revise(first, changes) and list(self.capture.weights) == before:
                 break
@@ -170,10 +170,10 @@ class Settler:
         self._warn_of_the_unseen(first, left)
         return _finished(first, {})
 
-    def _put_weights_back(self, changes: list[Change]) -> None:
+    def _put_weights_back(self, snapshot: Snapshot) -> None:
         """Where the pass has left the very stand-in of a weight, the weight belongs."""
         own, whole = self.capture.own_tensors(), self.origin.objects
-        for place, _, _, value in changes if own else ():
+        for place, _, _, value in snapshot.changes() if own else ():
             if any(id(tensor) in own for tensor in tensors_in(value, whole)):
                 place.set(with_tensors(value, [own.get(id(t), t) for t in tensors_in(value, whole)], whole))
 
@@ -265,7 +265,7 @@ class Settler:
             with self._carrying(left, carried) as later:
                 with watching(_probes(left)) as lines:
                     second = self._trace()
-                self._put_weights_back(later.changes())
+                self._put_weights_back(later)
                 ends, moved = self._compare_places(left, later, lines)
             used = set(map(id, second.contact.used))
             replaced = [tensors[name] for name in ends if name not in carried and ends[name] is not tensors[name]]
@@ -288,7 +288,8 @@ class Settler:
             starts = {slot.removeprefix(STATE): node for slot, node in bound.items()}
             self._check_starts(starts, last, nodes, slots)
         except Difference as difference:
-            if tensors or self._changes_a_tensor(first):
+            once = {self.capture.weights[name].kind for name in {*first.step.written} - {*second.step.written}}
+            if tensors or self._changes_a_tensor(first) or "Parameter" in once:
                 line, label = next(iter(moved.values()), (difference.line, ""))
                 raise Untraceable(_changing(label) if label else _FIRST_RUN, line or difference.line) from None
             self._warn_of_python(first, moved or {0: (difference.line, "what it does")}, lines)
