@@ -145,3 +145,13 @@ def test_a_static_cache_is_updated_in_place(is_kept, backend):
         assert_close(cache.layers[1].values, own.layers[1].values, atol=1e-4, rtol=1e-4)
         assert cache.get_seq_length() == 7 and abele.report(runner).backend == backend
         cache.reset(), own.reset()
+
+
+def test_a_layer_that_keeps_its_sizes_in_buffers(tmp_path):
+    layer = transformers.models.encodec.modeling_encodec.EncodecConv1d(transformers.EncodecConfig(), 2, 3, 4, stride=2)
+    runner, x = poptorch.inferenceModel(layer), torch.randn(1, 2, 9)
+    assert_close(runner(x), layer(x))
+    assert abele.report(runner).backend != "python"
+    layer.conv.bias.data += 1
+    runner.copyWeightsToDevice()
+    assert_close(runner(x), layer(x))

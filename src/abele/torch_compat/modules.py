@@ -57,3 +57,8 @@ def is_view(tensor: torch.Tensor) -> bool:
 
 def is_profiling() -> bool:
     return torch.autograd._profiler_enabled()
+
+
+def unsaved_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Its own buffers that `state_dict` leaves out."""
+    return {name: t for name, t in module.named_buffers(recurse=False) if name in module._non_persistent_buffers_set}

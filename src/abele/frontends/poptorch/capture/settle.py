@@ -5,7 +5,8 @@ run left it, and the two graphs are compared. See docs/capture.md.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -25,9 +26,11 @@ from abele.ir.step import OUTPUT, STATE
 from abele.ops.bodies import CHANGES_TRAINED
 from abele.passes.differentiate import MicroStep, Tracer
 from abele.torch_compat.generator import is_marked
+from abele.torch_compat.modules import unsaved_buffers
 from abele.torch_compat.optimizers import times_changed
 from abele.trace import Contact, user_line
 from abele.trace.escapes import LEFT
+from abele.trace.lines import is_installed
 
 _MOST_REVISIONS = 6
 _ONCE = "A compiled step runs its Python once, as on an IPU"
@@ -92,7 +95,7 @@ class Settler:
         self.host.follow_the_users_module()
         self.origin = self._snapshot()
         try:
-            step = self._graph_with_saved_values()
+            step = self._graph_with_fixed_sizes()
         except Untraceable as cause:
             step = self._as_python(cause)
         except (Error, AbeleError, KeyboardInterrupt):
@@ -109,11 +112,11 @@ class Settler:
         self.capture.snapshot = None
         return step, state
 
-    def _start_over(self) -> None:
+    def _start_over(self, without: Container[str] = ()) -> None:
         capture = self.capture
         parameters = {name: weight for name, weight in capture.weights.items() if weight.kind == "Parameter"}
         buffers = {name: weight for name, weight in weights_of(capture.module).items() if weight.kind == "Buffer"}
-        capture.start_over(parameters | buffers)
+        capture.start_over(parameters | {name: buffers[name] for name in buffers if name not in without})
         self.host.kept, self.host.places, self.host.initial = [], {}, None
 
     def _snapshot(self) -> Snapshot:
@@ -134,6 +137,17 @@ class Settler:
         return _Run(step, contact, capture.state_names())
 
     # The first run
+
+    def _graph_with_fixed_sizes(self) -> MicroStep:
+        """A library's layer may keep a stride or a size in a buffer. If the pass needs its value, it is a constant."""
+        try:
+            return self._graph_with_saved_values()
+        except Untraceable as cause:
+            self.origin.restore()
+            if "value" not in str(cause) or not (sizes := _sizes_in(self.capture.module)):
+                raise
+        self._start_over(sizes)
+        return self._graph()
 
     def _graph_with_saved_values(self) -> MicroStep:
         """An IPU kept the values that gradients needed, where PyTorch refuses a pass that overwrites one."""
@@ -449,6 +463,20 @@ _FIRST_RUN = "its first run differs from the later ones"
 
 def _changing(label: str) -> str:
     return f"it keeps tensors between runs, and also changes {label} in a way that a graph cannot follow"
+
+
+def _sizes_in(module: torch.nn.Module) -> set[str]:
+    """The buffers of installed libraries' layers that hold one integer, and that checkpoints leave out."""
+    return {
+        f"{path}.{key}".lstrip(".")
+        for path, layer in module.named_modules()
+        for key, buffer in unsaved_buffers(layer).items()
+        if buffer.dtype == torch.int64 and not buffer.dim() and _is_a_librarys(layer)
+    }
+
+
+def _is_a_librarys(layer: torch.nn.Module) -> bool:
+    return is_installed(getattr(sys.modules.get(type(layer).__module__), "__file__", None) or "")
 
 
 def _fits(one: Tensor, other: Tensor) -> bool:
