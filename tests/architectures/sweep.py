@@ -1,0 +1,184 @@
+"""Trains a small version of each architecture for a step, reads it through a second wrapper, and compares with eager.
+
+Usage, in tests/: python -m architectures.sweep RESULTS [--sample N] [--again OUTCOME ...] [--only NAME ...]
+
+It goes on from the results that the file has. ABELE_BACKEND chooses the backend.
+"""
+
+import argparse
+import collections
+import copy
+import gc
+import json
+import multiprocessing
+import random
+import resource
+import time
+import traceback
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from architectures import zoo
+
+import abele
+import poptorch
+
+_MOST_SECONDS, _MOST_BYTES = 40, 8 << 30
+
+
+class WithLoss(torch.nn.Module):
+    """Gives the model's own loss, or else one on its first outputs, and those outputs."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, inputs):
+        result = self.model(**inputs)
+        outputs, loss = zoo.floats_in(result)[:2], getattr(result, "loss", None)
+        if loss is None:
+            loss = sum((output.clamp(-1e3, 1e3) - 0.5).square().mean() for output in outputs)
+        return poptorch.identity_loss(loss, "mean"), outputs
+
+
+def _eager(model, inputs, seed):
+    torch.manual_seed(seed), np.random.seed(seed)
+    return model(copy.deepcopy(inputs))
+
+
+def prepare(name):
+    """The first model and inputs that eager PyTorch trains, or why there are none."""
+    errors = []
+    for build in zoo.candidates(name):
+        torch.manual_seed(0)
+        try:
+            model, options = build()
+            model = WithLoss(model.float()).train()
+            for module in model.modules():
+                vars(module).update({k: 0.0 for k in ("p", "drop_prob") if type(vars(module).get(k)) is float})
+            for parameter in model.parameters():  # A weight that starts at zero would hide what lies behind it.
+                parameter.data += 0.02 * torch.randn(parameter.shape) if parameter.is_floating_point() else 0
+        except Exception as error:
+            errors.append(_text(error))
+            continue
+        twin = copy.deepcopy(model)
+        for inputs in options:
+            try:
+                (loss := _eager(twin, inputs, 0)[0]).backward()
+                assert loss.isfinite() and all(p.grad.isfinite().all() for p in _trained(twin)), "it is not finite"
+                _eager(twin.eval(), inputs, 0)
+                return model, inputs
+            except Exception as error:
+                errors += [_text(error)] * ("labels" not in inputs)
+                twin.train().zero_grad()
+    return None, " | ".join(dict.fromkeys(errors))
+
+
+def _trained(model):
+    return [parameter for parameter in model.parameters() if parameter.grad is not None]
+
+
+def _text(error):
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+
+
+def _is_random(model, inputs):
+    with torch.no_grad():
+        return not torch.equal(*(_eager(copy.deepcopy(model), inputs, seed)[0] for seed in (1, 2)))
+
+
+def _compare(what, ours, theirs, floor=1e-6):
+    ours, theirs = (tensor.detach().double().clamp(-1e6, 1e6) for tensor in (ours, theirs))
+    assert ours.shape == theirs.shape and torch.equal(ours.isnan(), theirs.isnan()), f"{what} has another form"
+    error, size = (ours - theirs).nan_to_num().norm(), theirs.nan_to_num().norm()
+    assert error <= 1e-3 * size + floor, f"{what} is off by {error:.2g} in {size:.2g}"
+
+
+def check(model, inputs):
+    """Raises if a number differs. Gives the outcome, and why the model is not compiled if it is not."""
+    is_random = _is_random(model, inputs) and _is_random(model.eval(), inputs)
+    twin, start = copy.deepcopy(model), copy.deepcopy(model.state_dict())
+    (expected := _eager(twin, inputs, 0))[0].backward()
+    rate = 0.1 / max(float(torch.nn.utils.get_total_norm([p.grad for p in _trained(twin)])), 1e-6)
+    torch.optim.SGD(twin.parameters(), rate).step()
+    trainer = poptorch.trainingModel(model, optimizer=torch.optim.SGD(model.parameters(), rate))
+    trained = trainer(copy.deepcopy(inputs))
+    reader = poptorch.inferenceModel(model.eval())
+    read = reader(copy.deepcopy(inputs))
+    if not is_random:
+        for name, value in twin.state_dict().items():
+            if torch.is_tensor(value) and value.is_floating_point():
+                floor = 1e-5 + 2e-7 * float(value.nan_to_num(0, 0, 0).norm())
+                _compare(f"the change of {name}", model.state_dict()[name] - start[name], value - start[name], floor)
+        for what, ours, theirs in ("training", trained, expected), ("inference", read, _eager(twin.eval(), inputs, 0)):
+            for index, pair in enumerate(zip(zoo.floats_in(ours), zoo.floats_in(theirs), strict=True)):
+                _compare(f"result {index} of {what}", *pair)
+    for report in map(abele.report, (trainer, reader)):
+        if report.backend == "python":
+            return "python", report.reason
+    return "random" if is_random else "compiled", ""
+
+
+def outcome_of(name):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        model, inputs = prepare(name)
+        if model is None:
+            return "not built", inputs
+        try:
+            return check(model, inputs)
+        except Exception as error:
+            is_ours = traceback.extract_tb(error.__traceback__)[-1].name == "_compare"
+            return "wrong" if is_ours else "error", _text(error) if is_ours else traceback.format_exc()[-3000:]
+
+
+def _record(path, name, outcome, reason, seconds):
+    with path.open("a") as file:
+        print(json.dumps({"name": name, "outcome": outcome, "reason": reason, "seconds": round(seconds, 1)}), file=file)
+
+
+def _child(path, name):
+    gc.disable()
+    resource.setrlimit(resource.RLIMIT_CPU, (_MOST_SECONDS, _MOST_SECONDS))
+    resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
+    _record(path, name, *outcome_of(name), time.process_time())
+
+
+def _results(path):
+    return {row["name"]: row for row in map(json.loads, path.read_text().splitlines())} if path.exists() else {}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("--sample", type=int, help="take this many, drawn with a fixed seed")
+    parser.add_argument("--again", nargs="+", default=[], help="repeat those that had one of these outcomes")
+    parser.add_argument("--only", nargs="+", help="take just these, whatever their last outcome")
+    arguments = parser.parse_args()
+    path, known, done = arguments.results, zoo.names(), _results(arguments.results)
+    random.Random(0).shuffle(known)
+    names = [name for name in known[: arguments.sample] if name not in done or done[name]["outcome"] in arguments.again]
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    torch.set_num_threads(1)
+    if names := arguments.only or names:
+        for name in ("transformers/llama", "transformers/vit"):
+            outcome_of(name)  # Whatever a first use imports, each child then has.
+        gc.freeze()
+    for name in names:
+        child = multiprocessing.get_context("fork").Process(target=_child, args=(path, name))
+        child.start(), child.join()
+        if child.exitcode:
+            _record(path, name, "stopped", f"exit code {child.exitcode}", 0)
+    rows = [row for row in _results(path).values() if row["name"] in known]
+    for row in rows:
+        if row["outcome"] not in ("compiled", "not built"):
+            print(row["name"], row["outcome"], *row["reason"].splitlines()[-1:])
+    for library in sorted({row["name"].partition("/")[0] for row in rows}):
+        print(library, dict(collections.Counter(row["outcome"] for row in rows if row["name"].startswith(library))))
+
+
+if __name__ == "__main__":
+    main()
