@@ -13,6 +13,7 @@ import torch
 from abele.ir import TensorSpec, primitive
 from abele.ir.trees import map_leaves
 from abele.torch_compat.fake import is_fake
+from abele.torch_compat.inductor import stored
 from abele.torch_compat.modes import active_modes
 
 _MASK = 2**64 - 1
@@ -47,12 +48,13 @@ def _signed(number: int) -> int:
 
 def hashed(key: torch.Tensor, site: int, shape: Sequence[int]) -> torch.Tensor:
     """The 24 bits behind each number of `uniform`, by tensor arithmetic alone, so that the key may stay on a GPU."""
-    bits = torch.zeros_like(key[0])
+    bits = torch.zeros_like(key)  # Twice over, since Inductor would not store a single number.
     for word in (key[0], key[1], site):
         bits = bits + word + _signed(0x9E3779B97F4A7C15)
         bits = (bits ^ _logical_shift(bits, 30)) * _signed(0xBF58476D1CE4E5B9)
         bits = (bits ^ _logical_shift(bits, 27)) * _signed(0x94D049BB133111EB)
-        bits = bits ^ _logical_shift(bits, 31)
+        bits = stored(bits ^ _logical_shift(bits, 31))
+    bits = bits[0]
     # In int64, masked to 32 bits, because Inductor may assume that positions do not overflow.
     x = (torch.arange(math.prod(shape), device=key.device) + (bits & 0xFFFFFFFF)) & 0xFFFFFFFF
     for shift, factor, salted in HASH_ROUNDS:

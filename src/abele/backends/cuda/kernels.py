@@ -37,6 +37,11 @@ _FLOATS_ONLY = _names(
     avg_pool3d baddbmm bmm convolution dot max_pool2d_with_indices max_pool3d_with_indices mm mv upsample_bicubic2d
     upsample_bilinear2d vdot"""
 )
+#: These have none for some dtypes of their first argument.
+_NOT_IN = {
+    **dict.fromkeys(("angle", "histc", "igamma", "igammac"), (torch.float16, torch.bfloat16)),
+    "scatter_reduce": (torch.bool,),
+}
 #: The CUDA kernels of these read a value back, or may. So do those whose names hold one of the next words.
 _WAITS = _names(
     """_fused_moving_avg_obs_fq_helper _fused_moving_avg_obs_fq_helper_functional _grouped_mm _pack_padded_sequence
@@ -102,7 +107,7 @@ def _settle_constant(move: fx.Node, device: torch.device) -> None:
             move.target, move.args = aten.full.default, ([], value.item())
         move.kwargs = {"dtype": value.dtype, "device": device}
     else:
-        move.target, move.args, move.kwargs = constant, (value.to(device),), {}
+        move.target, move.args, move.kwargs = constant, (value.to(device).contiguous(),), {}
 
 
 def _name(node: fx.Node) -> str:
@@ -114,6 +119,8 @@ def lacks_kernel(node: fx.Node) -> bool:
     if _name(node) in _FLOATS_ONLY:
         dtype = leaves(spec_of(node))[0].dtype
         return not (dtype.is_floating_point or dtype.is_complex)
+    if _name(node) in _NOT_IN:
+        return spec_of(node.all_input_nodes[0]).dtype in _NOT_IN[_name(node)]
     return _name(node) in CPU_ONLY
 
 

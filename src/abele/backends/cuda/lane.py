@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from abele.collector import collector_paused
-from abele.torch_compat.precision import exact_convolutions
+from abele.torch_compat.cuda_libraries import exact_convolutions, own_workspace
 
 #: A smaller copy takes longer to start than to run.
 _CHUNK_BYTES = 1 << 20
@@ -44,7 +44,7 @@ class Lane:
         """Within a call, record what `launch` would do, without doing it. The result does it."""
         graph = torch.cuda.CUDAGraph()
         # Collecting another graph would end the capture, and so would a loader's thread in the global mode.
-        with _CAPTURING, collector_paused():
+        with _CAPTURING, collector_paused(), own_workspace():
             self.steps.synchronize()
             torch.cuda.empty_cache()  # A graph cannot use cached memory, nor free it during a capture.
             graph.capture_begin(self._graphs[0].pool() if self._graphs else None, capture_error_mode="thread_local")

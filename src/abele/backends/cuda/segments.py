@@ -112,15 +112,20 @@ class Fused(Segment):
         """Kernels are loaded and tuned now, which can fail half way. Made-up inputs could hold a bad index."""
         changing = [tensor for place, tensor in zip(self.places, tensors, strict=True) if place in self.results]
         before = [tensor.to("cpu", copy=True) for tensor in changing]
+
+        def undo() -> None:
+            for tensor, value in zip(changing, before, strict=True):
+                tensor.copy_(value)
+
         try:
             self._compiled(*tensors)
             self._run = self._compiled
         except Exception as error:
-            for tensor, value in zip(changing, before, strict=True):
-                tensor.copy_(value)
+            undo()
+            super().__call__(*tensors)  # A mistake of the user's raises here, with their line.
             if self.context.options.must_compile:
+                undo()
                 raise CompileError(f"Inductor's kernels failed on their first run: {error}") from error
-            super().__call__(*tensors)
             self._run = super().__call__
             self.context.give_up("compiled code", "PyTorch's kernels run in its place", error)
 

@@ -1,4 +1,4 @@
-"""cuDNN's switch for TF32, which is on unless a program turns it off."""
+"""What cuDNN and cuBLAS keep for the whole process: a switch for TF32, which starts on, and scratch memory."""
 
 import threading
 from collections.abc import Iterator
@@ -25,6 +25,19 @@ def exact_convolutions() -> Iterator[None]:
             _users -= 1
             if not _users:
                 _restore.close()
+
+
+@contextmanager
+def own_workspace() -> Iterator[None]:
+    """Around a capture, so that cuBLAS takes its scratch memory from the graph's pool.
+
+    The memory that it keeps for a stream would not last: `torch.compile` frees that whenever it captures.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 def _turn_off() -> None:
