@@ -45,6 +45,13 @@ def lacks_shape_rule(error: BaseException) -> bool:
     return unsupported or any(phrase in str(error) for phrase in _NO_SHAPE_RULE)
 
 
+def states_shapes(op: Any) -> bool:
+    """Whether fake tensors get the shapes of an op's results without running its kernel on made-up values."""
+    from torch._decomp import decomposition_table
+
+    return op in decomposition_table or torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "Meta")
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 

@@ -1,6 +1,7 @@
 """What computes each node on a GPU, and which nodes a CUDA graph cannot hold."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from abele.ir import Primitive, Routine, bodies, constant, has_effect, spec_of
 from abele.ir.trees import leaves
 from abele.ops.parts import write_part
 from abele.ops.recomputation import checkpoint_gradient, checkpoint_value
+from abele.torch_compat.fake import states_shapes
 from abele.torch_compat.schemas import OpOverload
 from abele.trace import memory, untraced
 from abele.trace.attention import dropped_attention, dropped_attention_backward
@@ -96,7 +98,21 @@ def _adapt(routine: Routine, device: torch.device) -> None:
         elif node.target is aten._scaled_dot_product_flash_attention_for_cpu.default:
             node.target = attention.forward
             node.update_kwarg("with_sums", any(user.args[1] == 1 and user.users for user in node.users))
+        elif node.target is operator.getitem and node.args[1] in (1, 2) and "_norm" in _name(node.all_input_nodes[0]):
+            _conform_statistics(node, device)
     routine.drop_dead_code()
+
+
+def _conform_statistics(node: fx.Node, device: torch.device) -> None:
+    """A GPU keeps a norm's mean and deviation in float32, and in inference too. Only its gradient takes them so."""
+    spec, graph = spec_of(node), node.graph
+    with graph.inserting_after(node):
+        if spec.numel:
+            traced = graph.call_function(aten._to_copy.default, (node,), {"dtype": spec.dtype})
+        else:
+            traced = graph.call_function(aten.full.default, (spec.shape, 0), {"dtype": spec.dtype, "device": device})
+    traced.meta = dict(node.meta)
+    node.replace_all_uses_with(traced, lambda user: user is not traced and not _name(user).endswith("norm_backward"))
 
 
 def _settle_constant(move: fx.Node, device: torch.device) -> None:
@@ -137,6 +153,8 @@ def why_apart(node: fx.Node) -> str:
         return "nothing shows that a CUDA graph can hold it"
     if lacks_kernel(node):
         return "PyTorch has no CUDA kernel for it, so the CPU computes it"
+    if not states_shapes(op):
+        return "Inductor cannot work out the shapes of its results"
     return "its kernel waits for the GPU" * _waits(node, name)
 
 
