@@ -3,9 +3,12 @@
 import ctypes
 import functools
 import operator
+import re
 from pathlib import Path
 
+import pytest
 import torch
+import torchgen
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -13,12 +16,16 @@ from abele.backends.cuda import kernels
 from abele.backends.cuda.segments import fusable
 from abele.ir import Primitive, TensorSpec, bodies, constant, interpret, spec_of
 from abele.ir.trees import leaves, map_leaves
+from abele.passes import pipeline
+from abele.passes.compose import all_nodes
+from abele.torch_compat.fake import states_shapes
 from abele.trace import untraced
 
 #: Not the first, so that a bare "cuda" is a wrong device too.
 DEVICE = torch.device("cuda", 1)
 #: Values of c10::DeviceType.
 _CUDA, _META, _VE = 1, 14, 16
+_checked = set()
 
 
 @functools.cache
@@ -33,10 +40,6 @@ def allow_cuda_tensors():
 @functools.cache
 def cpu_only_ops():
     """The names of the ops that torch's own table gives a kernel for the CPU and none for CUDA."""
-    import re
-
-    import torchgen
-
     table = (Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml").read_text("utf-8")
     keys = {}
     for entry in table.split("\n- func: ")[1:]:
@@ -70,7 +73,8 @@ def _apply(node, args, kwargs):
         return args[0]
     if node.target is not operator.getitem and kernels.why_apart(node):
         assert set(leaves((args, kwargs), torch.device)) <= {DEVICE}
-        if isinstance(node.target, Primitive) or kernels.lacks_kernel(node) or node.target.namespace != "aten":
+        op = node.target
+        if isinstance(op, Primitive) or kernels.lacks_kernel(node) or op.namespace != "aten" or not states_shapes(op):
             return _empty(spec_of(node))  # These need values. The simulated GPU runs them.
     with _Strict():
         return fusable(node)(*args, **kwargs)
@@ -81,6 +85,33 @@ def _run(routine):
     values = interpret(routine.graph.nodes, reads, _apply)
     for slot, node in routine.write_nodes.items():
         assert (values[node].device, TensorSpec.of(values[node])) == (DEVICE, spec_of(node)), slot
+
+
+@pytest.fixture
+def also_on_a_fake_gpu(monkeypatch):
+    """Checks the routines of every program that a test builds."""
+    routines, build = {}, pipeline.build
+
+    def noting(*args, **kwargs):
+        program = build(*args, **kwargs)
+        routines.update({_outline(routine): routine for routine in program.routines})
+        return program
+
+    monkeypatch.setattr(pipeline, "build", noting)
+    yield
+    monkeypatch.undo()
+    for outline in routines.keys() - _checked:
+        check_routine(routines[outline])
+        _checked.add(outline)
+
+
+def _outline(routine):
+    """Routines with the same ops on the same dtypes and ranks pass or fail together."""
+    return frozenset(
+        (str(node.target), *((len(spec.shape), spec.dtype) for spec in leaves(spec_of(node))))
+        for node in all_nodes(routine)
+        if node.op == "call_function"
+    )
 
 
 def check_routine(routine):

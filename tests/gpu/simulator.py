@@ -23,7 +23,7 @@ aten = torch.ops.aten
 CPU, _VE = torch.device("cpu"), torch.device("ve")
 #: What has happened, in order, and how often each op was launched from Python.
 log, launched = [], Counter()
-_WAITS = {
+WAITS = {
     "_local_scalar_dense",
     "nonzero",
     "equal",
@@ -33,7 +33,15 @@ _WAITS = {
     "masked_select",
 }
 _NO_INTEGERS = {"mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot", "convolution", "max_pool2d_with_indices"}
-_TAKES_HOST_INDICES = {"index", "index_put", "index_put_", "_index_put_impl_", "_ctc_loss", "_ctc_loss_backward"}
+_TAKES_HOST_INDICES = {
+    "_pack_padded_sequence",
+    "index",
+    "index_put",
+    "index_put_",
+    "_index_put_impl_",
+    "_ctc_loss",
+    "_ctc_loss_backward",
+}
 
 
 class _Current(threading.local):
@@ -136,14 +144,14 @@ class CUDAGraph:
 class OnGpu(torch.Tensor):
     """To torch's C++ it is on a "ve" device, since autograd refuses an accelerator that the build lacks."""
 
-    is_cuda, device = True, property(lambda self: self.where)
+    is_cuda, device = True, property(lambda self: self.place)
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
     def __new__(cls, host, where):
         with _disable_current_modes():
             tensor = torch.Tensor._make_subclass(cls, host, dispatch_device=True, device_for_backend_keys=_VE)
-        tensor.where = where
+        tensor.place = where
         return tensor
 
     def host(self):
@@ -155,13 +163,15 @@ class OnGpu(torch.Tensor):
         return tensor
 
     def to(self, *args, **kwargs):
-        here = lambda given: torch.device("ve", self.where.index) if given == self.where else given  # noqa: E731
+        here = lambda given: torch.device("ve", self.place.index) if given == self.place else given  # noqa: E731
         return super().to(*map_leaves(here, args, torch.device), **map_leaves(here, kwargs, torch.device))
 
     def tolist(self):
         return self.cpu().tolist()
 
     def numpy(self, *, force=False):
+        if torch.overrides.has_torch_function_unary(self):
+            return torch.overrides.handle_torch_function(torch.Tensor.numpy, (self,), self, force=force)
         if not force:
             raise TypeError(f"can't convert {self.device} device type tensor to numpy.")
         return self.cpu().numpy(force=True)
@@ -170,7 +180,7 @@ class OnGpu(torch.Tensor):
         return format(self.cpu(), spec)
 
     def __repr__(self):
-        return f"{self.host()} on {self.where}"
+        return f"{self.host()} on {self.place}"
 
     def __deepcopy__(self, memo):
         return self.detach().clone()
@@ -178,7 +188,7 @@ class OnGpu(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
         if op is torch.ops.prim.device.default:
-            return torch.device("ve", args[0].where.index)
+            return torch.device("ve", args[0].place.index)
         return _launch(op, *args, **(kwargs or {}))
 
 
@@ -211,7 +221,7 @@ def _launch(op, *args, **kwargs):
             _refuse_in_capture("a copy between devices")
     else:
         _check_devices(op, name, args, kwargs)
-    if name in _WAITS or torch.Tag.nondeterministic_seeded in op.tags:
+    if name in WAITS or torch.Tag.nondeterministic_seeded in op.tags:
         _refuse_in_capture(name)
     if name.startswith("convolution"):
         log.append(("convolution", torch.backends.cudnn.conv.fp32_precision))
@@ -240,7 +250,11 @@ def _launch(op, *args, **kwargs):
     def wrapped(tensor):
         return back[id(tensor)] if id(tensor) in back else tensor if where == CPU else OnGpu(tensor.detach(), where)
 
-    return map_leaves(wrapped, result, torch.Tensor)
+    return (
+        (wrapped(result[0]), result[1])
+        if name == "_pack_padded_sequence"
+        else map_leaves(wrapped, result, torch.Tensor)
+    )
 
 
 def _follow(tensor, host):
@@ -277,6 +291,7 @@ def install():
     stand_ins |= {"default_generators": (torch.default_generator,) * 2, "_lazy_init": lambda: None}
     stand_ins |= {"set_device": lambda chosen: setattr(_current, "device", _index(chosen))}
     vars(torch.cuda).update(stand_ins)
+    torch._C._cuda_clearCublasWorkspaces = lambda: log.append(("workspace freed",))
     torch.Tensor.pin_memory = _pin_memory
     inductor.fused_kernels = without_fusion
     os.environ["ABELE_DEVICE"] = "cuda:1"

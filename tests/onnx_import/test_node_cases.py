@@ -1,4 +1,4 @@
-"""onnx's own cases for each op, through `InferenceSession`."""
+"""onnx's own cases for each op, through `InferenceSession`. Each also runs on a fake CUDA device."""
 
 import re
 import warnings
@@ -6,12 +6,14 @@ import warnings
 import numpy as np
 import onnx
 import pytest
+from gpu.fake_device import also_on_a_fake_gpu  # noqa: F401
 from onnx import TensorProto, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 from onnx_models import infer, onnxruntime_results
 
 from abele.onnx import Network
 
+pytestmark = pytest.mark.usefixtures("also_on_a_fake_gpu")
 TYPES = {
     getattr(TensorProto, name)
     for name in "BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64 FLOAT16 FLOAT DOUBLE".split()  # noqa: SIM905

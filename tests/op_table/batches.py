@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 import torch
+from gpu.fake_device import check_routine
 from op_table.cases import copy_of, memory_of
 
 import abele
@@ -97,6 +98,8 @@ def run(cases, backend):
     model = _model_of(cases, arguments)
     outputs = model([[argument.sent for argument in own] for own in arguments])
     report = abele.report(model)
+    if report.backend == "replay":
+        check_routine(model._abele_engine().step.routine)
     called = _calls_behind_results(model) if report.backend == "native" else {}
     outcomes, start = [], 0
     for own, given in zip(outputs, arguments, strict=True):

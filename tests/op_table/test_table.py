@@ -1,5 +1,7 @@
 """Every op of PyTorch's OpInfo database against eager PyTorch: by dtype, on both backends, for values and gradients.
 
+Each traced graph also runs on a fake CUDA device.
+
 OP_TABLE          the ops to run, as patterns with commas between: '*', 'add,linalg.*', or '[n-z]*' to resume.
                   Without it, a seeded sample runs.
 OP_TABLE_SEED     picks another sample of ops.
