@@ -26,3 +26,15 @@ def test_segments_around_a_host_call_agree_with_replay():
         executable.bind(state).run({"x0": x.to(where), "y0": y}, 3)
         results.append([y, *state.values()])
     torch.testing.assert_close(*results, check_device=False)
+
+
+def test_tensors_that_trade_places_are_read_before_they_are_written():
+    def step(first, second):
+        before = first.clone()
+        first.copy_(second)
+        second.copy_(before)
+        return before
+
+    state = {"x0": torch.zeros(3), "x1": torch.ones(3), "y0": torch.ones(3)}
+    Compiled(record(step, state["x0"], state["x1"]), backend=cuda.BACKEND).bind(state).run({}, 1)
+    assert [tensor.tolist() for tensor in state.values()] == [[1] * 3, [0] * 3, [0] * 3]

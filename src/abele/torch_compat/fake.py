@@ -49,7 +49,8 @@ def states_shapes(op: Any) -> bool:
     """Whether fake tensors get the shapes of an op's results without running its kernel on made-up values."""
     from torch._decomp import decomposition_table
 
-    return op in decomposition_table or torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "Meta")
+    keys = "Meta", "CompositeImplicitAutograd", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
+    return op in decomposition_table or any(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), k) for k in keys)
 
 
 def storage_id(tensor: torch.Tensor) -> int:
