@@ -242,15 +242,16 @@ def test_a_model_moves_between_devices_and_files(tmp_path):
 def test_a_pass_that_runs_as_python_may_use_the_hosts_tensors_and_generator():
     def step(m, x, lengths):
         m.seen += x.sum().detach()
+        x = nn.functional.batch_norm(x, m.mean, torch.ones(2), training=True)
         noise = torch.rand(x.shape, generator=m.generator, device=x.device)
         packed = nn.utils.rnn.pack_padded_sequence(x + noise, lengths, enforce_sorted=False)
         return nn.utils.rnn.pad_packed_sequence(m.rnn(packed)[0])[0].sum().cpu() * m.rnn.bias_hh_l0.sum()
 
-    model = Apply(step, rnn=nn.GRU(2, 3), seen=torch.zeros(1), generator=torch.Generator())
+    model = Apply(step, rnn=nn.GRU(2, 3), seen=torch.zeros(1), mean=torch.zeros(2), generator=torch.Generator())
     twin, inputs = copy.deepcopy(model), (torch.randn(4, 2, 2), torch.tensor([2, 4]))
     with warnings.catch_warnings(action="ignore"):
         assert_close(poptorch.inferenceModel(model)(*inputs), twin(*inputs))
-    assert_close(model.seen, twin.seen)
+    assert_close([model.seen, model.mean], [twin.seen, twin.mean])
 
 
 def test_no_time_is_reported_for_what_was_only_launched():

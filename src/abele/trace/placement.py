@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from abele.ir import Routine, constant
 from abele.ir.trees import leaves, map_leaves
+from abele.torch_compat.optimizers import times_changed
 from abele.torch_compat.schemas import OpOverload, named_arguments
 from abele.trace.random import seeded
 
@@ -18,6 +19,8 @@ HOST = torch.device("cpu")
 _READ_MEMORY = ("numpy", "__array__")
 #: These take lengths, as their second argument, from the host alone.
 _PACKS = ("_pack_padded_sequence", "_pad_packed_sequence")
+#: These change running statistics without counting it as a change.
+_KEEP_STATISTICS = ("batch_norm", "instance_norm", "fused_moving_avg_obs_fake_quant")
 #: These go by the identity of their tensors, or may need one of them on the host.
 _KEEP_PLACES = ("grad", "backward", "__set__", "lstm", "gru", "rnn_tanh", "rnn_relu", "tensor_split")
 
@@ -74,7 +77,15 @@ class _Meeting(TorchFunctionMode):
         if (generator := kwargs.get("generator")) is not None and generator.device.type == "cpu":
             result = func(*moved(args, HOST), **moved(kwargs, HOST))
             return target.copy_(result) if isinstance(target, Tensor) and result is not target else result
-        if name not in _KEEP_PLACES and len({tensor.device for tensor in leaves((args, kwargs), Tensor)}) > 1:
-            where = target.device if isinstance(target, Tensor) else self.device
-            args, kwargs = map_leaves(lambda tensor: tensor.to(where), (args, kwargs), Tensor)
-        return func(*args, **kwargs)
+        given = leaves((args, kwargs), Tensor)
+        if name in _KEEP_PLACES or len({tensor.device for tensor in given}) < 2:
+            return func(*args, **kwargs)
+        where = target.device if isinstance(target, Tensor) else self.device
+        args, kwargs = map_leaves(lambda tensor: tensor.to(where), (args, kwargs), Tensor)
+        pairs = zip(given, leaves((args, kwargs), Tensor), strict=True)
+        copies = [(own, copy, times_changed(copy)) for own, copy in pairs if copy is not own]
+        result = func(*args, **kwargs)
+        for own, copy, count in copies:
+            if times_changed(copy) != count or (name in _KEEP_STATISTICS and not torch.equal(own, copy.to(own))):
+                own.detach().copy_(copy.detach())
+        return result
