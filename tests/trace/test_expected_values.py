@@ -101,3 +101,18 @@ def test_ctc_targets_that_a_mask_flattens(use, backend):
         assert_close(trainer(*inputs), train_eagerly(twin, sgd(twin), inputs)[0], check_dtype=False)
     assert_same_state(model, twin)
     assert abele.report(trainer).backend == (backend if use == "loss" else "python")
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (4,)])
+def test_a_trained_value_that_is_assigned_through_a_mask(shape, backend):
+    def forward(m, x):
+        hidden = m.layer(x)
+        hidden[x[..., 0] > 0] = m.token
+        return F.mse_loss(hidden, torch.ones(2, 5, 4))
+
+    model = Apply(forward, layer=nn.Linear(3, 4), token=nn.Parameter(torch.randn(shape)))
+    twin, trainer = copy.deepcopy(model), poptorch.trainingModel(model)
+    for x in torch.randn(3, 2, 5, 3):
+        assert_close(trainer(x), train_eagerly(twin, sgd(twin), [x])[0])
+    assert_same_state(model, twin)
+    assert abele.report(trainer).backend == backend

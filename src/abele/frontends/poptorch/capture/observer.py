@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from abele.errors import Untraceable
 from abele.frontends.poptorch import context
 from abele.frontends.poptorch.blocks import Placement
-from abele.frontends.poptorch.capture import leniency, targets
+from abele.frontends.poptorch.capture import leniency, masks
 from abele.frontends.poptorch.errors import Error
 from abele.frontends.poptorch.losses import Losses
 from abele.frontends.poptorch.names import TensorNames
@@ -51,7 +51,7 @@ class Observer(TorchFunctionMode):
         #: Tensors that may or may not share memory with another, each with its count of changes, and for a `view`
         #: that had to copy, its error.
         self._undecided: list[tuple[torch.Tensor, int, RuntimeError | None]] = []
-        self._targets: list[weakref.ref[targets.Targets]] = []
+        self._targets: list[weakref.ref[masks.Targets]] = []
 
     def finish(self) -> None:
         if any(selected() for selected in self._targets):
@@ -73,17 +73,19 @@ class Observer(TorchFunctionMode):
         if any(id(tensor) in self.replacements for tensor in inputs):
             # A weight that was reached by some other way than its module, such as a list, would become a constant.
             args, kwargs = leniency.replacing(args, kwargs, lambda tensor: self.replacements.get(id(tensor), tensor))
-        if name == "masked_select" and is_tracing() and (selected := targets.Targets.of(*args)):
+        if name == "masked_select" and is_tracing() and (selected := masks.Targets.of(*args)):
             self._targets.append(weakref.ref(selected))
             return selected
-        if name == "ctc_loss" and any(isinstance(value, targets.Targets) for value in (*args, *kwargs.values())):
-            args, kwargs = targets.padded(args, kwargs)
+        if name == "ctc_loss" and any(isinstance(value, masks.Targets) for value in (*args, *kwargs.values())):
+            args, kwargs = masks.padded(args, kwargs)
         if name == "__set__" and self._assigns_data(func, *args):
             args[0].detach().copy_(args[1].detach())
             return None
         if args and _changes_in_place(name) and _is_outside_the_trace(args[0]):
             # The trace will refuse this or make the tensor state. Until then autograd must not touch it.
             args = (args[0].detach(), *args[1:])
+        if name == "__setitem__" and is_tracing() and masks.assign(*args):
+            return None
         if not self.this.training:
             args, kwargs = leniency.without_dropout(name, args, kwargs)
         self._reads_layout |= name in _READS_LAYOUT

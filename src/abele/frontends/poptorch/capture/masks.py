@@ -1,4 +1,4 @@
-"""CTC's targets, which are often flattened by a mask. How many that leaves is a value, but the loss need not know."""
+"""Uses of a mask in which how many elements it selects is a value, but nothing needs to know it."""
 
 import inspect
 import sys
@@ -10,6 +10,17 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from abele.trace.lines import is_users
+
+
+def assign(target: Tensor, mask: Any, value: Any) -> bool:
+    """Do `target[mask] = value`, if all rows get one trained value. Torch's own gradient would select those rows."""
+    if not (isinstance(mask, Tensor) and mask.dtype == torch.bool and getattr(value, "requires_grad", False)):
+        return False
+    inner = target.dim() - mask.dim()
+    if target.shape[: mask.dim()] != mask.shape or value.dim() > inner or value.dtype != target.dtype:
+        return False
+    target.copy_(torch.where(mask.reshape(mask.shape + (1,) * inner), value, target))
+    return True
 
 
 class Targets:
