@@ -73,7 +73,7 @@ def prepare(name):
                 return model, inputs
             except Exception as error:
                 errors += [_text(error)] * ("labels" not in inputs)
-                twin.train().zero_grad()
+                twin = copy.deepcopy(model)
     return None, " | ".join(dict.fromkeys(errors))
 
 

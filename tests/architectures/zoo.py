@@ -16,7 +16,7 @@ from transformers.models.auto.configuration_auto import model_type_to_module_nam
 #: An architecture is built for the first of these that it has, and else without a head.
 TASKS = """SPEECH_SEQ_2_SEQ SEQ_TO_SEQ_CAUSAL_LM MASKED_LM CAUSAL_LM CTC AUDIO_CLASSIFICATION IMAGE_CLASSIFICATION
 VIDEO_CLASSIFICATION SEMANTIC_SEGMENTATION DEPTH_ESTIMATION OBJECT_DETECTION IMAGE_TEXT_TO_TEXT""".split()  # noqa: SIM905
-ROWS, LENGTH, VOCABULARY, SIDE, MOST_WEIGHTS, MOST_INPUT = 2, 8, 128, 64, 25_000_000, 1_000_000
+ROWS, LENGTH, VOCABULARY, SIDE, MOST_WEIGHTS, MOST_INPUT = 2, 8, 128, 64, 40_000_000, 1_000_000
 
 #: The ways of shrinking, in the order they are tried. "linked" changes every number that equals a width along with it.
 _WIDTHS = ("small", "linked", "whole heads", "whole")
@@ -31,12 +31,15 @@ _LIMITS = {
     r".*experts_per_tok.*|(moe_)?top_?k(_experts)?|moe_k": 2,
     r"n_groups?|topk_group|first_k_dense_replace|num_dense_layers": 1,
     r"max_position_embeddings|n_positions|max_seq_len": 512,
-    r".*chunk_size": 8,
+    r"(mamba_)?chunk_size": 8,
     r".*(d_state|state_size)|linear_.*_head_dim": 16,
     r".*layer_(period|interval)": 2,
     r".*layer_offset": 1,
     r"max_source_positions|num_queries": 16,
 }
+#: For settings that some configurations need and leave unset.
+_UNSET = {"vocab_size": VOCABULARY, "pad_token_id": 0, "decoder_start_token_id": 0, "num_key_value_heads": 2}
+_UNSET |= {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1}
 _KNOWN_INPUTS = {"input_ids", "pixel_values", "pixel_values_videos", "input_values", "input_features"}
 _RANDOM = r".*(drop|jitter|noise|spec_augment|stochastic|mask_.*_prob).*"
 
@@ -128,13 +131,13 @@ def _shrunk(settings, width):
     new |= {key: [VOCABULARY - 1] for key in lists if re.fullmatch(r".*token_id|.*suppress_tokens", key)}
     new |= {"use_cache": False} if width != "small" and "use_cache" in new else {}
     new |= {k: type(v)() for k, v in settings.items() if re.fullmatch(_RANDOM, str(k)) and type(v) in (float, bool)}
-    for key in ("pad_token_id", "decoder_start_token_id"):
-        new |= {key: 0} if key in new and new[key] is None else {}
     if width in _WIDTHS[:2] and type(new.get("image_size")) is int:
         patch = new["patch_size"] if type(new.get("patch_size")) is int else 0
         new["image_size"] = min(new["image_size"], 4 * patch if patch > 8 else SIDE)
-    if "vocab_size" in new and new["vocab_size"] is None:
-        new["vocab_size"] = VOCABULARY
+    new |= {key: value for key, value in _UNSET.items() if key in new and new[key] is None}
+    new |= {key: [-1] * len(value) for key, value in lists.items() if key.endswith("feature_layer")}
+    new |= {"backbone": "resnet10t"} if str(new.get("backbone")).startswith("resnet") else {}
+    new |= {"depth_coefficient": 0.1} if "depth_coefficient" in new else {}
     widths = {} if "depths" in lists else numbers(_WIDTH)
     if width != "whole" and heads and widths:
         most = max(heads.values())
