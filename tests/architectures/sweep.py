@@ -90,36 +90,61 @@ def _is_random(model, inputs):
         return not torch.equal(*(_eager(copy.deepcopy(model), inputs, seed)[0] for seed in (1, 2)))
 
 
-def _compare(what, ours, theirs, floor=1e-6):
-    ours, theirs = (tensor.detach().double().clamp(-1e6, 1e6) for tensor in (ours, theirs))
-    assert ours.shape == theirs.shape and torch.equal(ours.isnan(), theirs.isnan()), f"{what} has another form"
-    error, size = (ours - theirs).nan_to_num().norm(), theirs.nan_to_num().norm()
-    assert error <= 1e-3 * size + floor, f"{what} is off by {error:.2g} in {size:.2g}"
+def _numbers(state, start, trained, read):
+    """What is compared, by name, each with the error that rounding the weights allows."""
+    found = {}
+    for name, value in state.items():
+        if torch.is_tensor(value) and value.is_floating_point():
+            found[f"the change of {name}"] = value - start[name], 1e-5 + 2e-7 * float(value.nan_to_num(0, 0, 0).norm())
+    for what, result in ("training", trained), ("inference", read):
+        found |= {f"result {i} of {what}": (value, 1e-6) for i, value in enumerate(zoo.floats_in(result))}
+    return {name: (value.detach().double().clamp(-1e6, 1e6), floor) for name, (value, floor) in found.items()}
+
+
+def _in_eager(model, inputs, rate=None, jitter=0.0):
+    """The numbers of a copy of the model, and the learning rate, which makes the step 0.1 long."""
+    twin = copy.deepcopy(model)
+    for parameter in twin.parameters() if jitter else ():
+        parameter.data *= 1 + jitter * torch.randn(parameter.shape) if parameter.is_floating_point() else 1
+    start = copy.deepcopy(twin.state_dict())
+    (trained := _eager(twin, inputs, 0))[0].backward()
+    rate = rate or 0.1 / max(float(torch.nn.utils.get_total_norm([p.grad for p in _trained(twin)])), 1e-6)
+    torch.optim.SGD(twin.parameters(), rate).step()
+    return _numbers(copy.deepcopy(twin.state_dict()), start, trained, _eager(twin.eval(), inputs, 0)), rate
+
+
+def _distance(one, other):
+    is_alike = one.shape == other.shape and torch.equal(one.isnan(), other.isnan())
+    return float((one - other).nan_to_num().norm()) if is_alike else torch.inf
+
+
+def _difference(ours, theirs, nearby=()):
+    """The first number that is further from eager's than a thousandth, plus thrice the furthest of those `nearby`."""
+    for name, (value, floor) in theirs.items():
+        error, size = _distance(ours[name][0], value), float(value.nan_to_num().norm())
+        spread = max((_distance(other[name][0], value) for other in nearby), default=0)
+        if error > 1e-3 * size + floor + 3 * spread:
+            return f"{name} is off by {error:.2g} in {size:.2g}"
+    return ""
 
 
 def check(model, inputs):
-    """Raises if a number differs. Gives the outcome, and why the model is not compiled if it is not."""
+    """The outcome, and why it is not simply that the model is compiled."""
     is_random = _is_random(model, inputs) and _is_random(model.eval(), inputs)
-    twin, start = copy.deepcopy(model), copy.deepcopy(model.state_dict())
-    (expected := _eager(twin, inputs, 0))[0].backward()
-    rate = 0.1 / max(float(torch.nn.utils.get_total_norm([p.grad for p in _trained(twin)])), 1e-6)
-    torch.optim.SGD(twin.parameters(), rate).step()
+    twin, (theirs, rate) = copy.deepcopy(model), _in_eager(model, inputs)
     trainer = poptorch.trainingModel(model, optimizer=torch.optim.SGD(model.parameters(), rate))
     trained = trainer(copy.deepcopy(inputs))
-    reader = poptorch.inferenceModel(model.eval())
-    read = reader(copy.deepcopy(inputs))
-    if not is_random:
-        for name, value in twin.state_dict().items():
-            if torch.is_tensor(value) and value.is_floating_point():
-                floor = 1e-5 + 2e-7 * float(value.nan_to_num(0, 0, 0).norm())
-                _compare(f"the change of {name}", model.state_dict()[name] - start[name], value - start[name], floor)
-        for what, ours, theirs in ("training", trained, expected), ("inference", read, _eager(twin.eval(), inputs, 0)):
-            for index, pair in enumerate(zip(zoo.floats_in(ours), zoo.floats_in(theirs), strict=True)):
-                _compare(f"result {index} of {what}", *pair)
+    stepped, reader = copy.deepcopy(model.state_dict()), poptorch.inferenceModel(model.eval())
+    ours = _numbers(stepped, twin.state_dict(), trained, reader(copy.deepcopy(inputs)))
+    if note := "" if is_random else _difference(ours, theirs):
+        # Through small batch norms and the kinks of ReLU, a rounding error moves eager's own gradients that much.
+        nearby = [_in_eager(twin, inputs, rate, jitter)[0] for jitter in (1e-6, -1e-6, 2e-6, -2e-6)]
+        if reason := _difference(ours, theirs, nearby):
+            return "wrong", reason
     for report in map(abele.report, (trainer, reader)):
         if report.backend == "python":
             return "python", report.reason
-    return "random" if is_random else "compiled", ""
+    return "random" if is_random else "sensitive" if note else "compiled", note
 
 
 def outcome_of(name):
@@ -130,9 +155,8 @@ def outcome_of(name):
             return "not built", inputs
         try:
             return check(model, inputs)
-        except Exception as error:
-            is_ours = traceback.extract_tb(error.__traceback__)[-1].name == "_compare"
-            return "wrong" if is_ours else "error", _text(error) if is_ours else traceback.format_exc()[-3000:]
+        except Exception:
+            return "error", traceback.format_exc()[-3000:]
 
 
 def _record(path, name, outcome, reason, seconds):
