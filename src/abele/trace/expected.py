@@ -75,7 +75,7 @@ def _past_a_check(value: torch.Tensor, frame: FrameType) -> bool | int | None:
     if value.dtype != torch.bool or not re.fullmatch("POP_JUMP.*(TRUE|FALSE)", jump.opname):
         return None
     for jumps, start in ((False, jump.offset + 1), (True, jump.argval)):
-        words = []
+        words: list[str] = []
         for step in (step for step in code if step.offset >= start):
             if step.opname == "RAISE_VARARGS":
                 passes = jumps != jump.opname.endswith("TRUE")
