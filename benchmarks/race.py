@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import worker
+from limits import Limits
 from rows import ROWS
 
 SPAWN = multiprocessing.get_context("spawn")
@@ -35,7 +36,7 @@ class Contender:
 
     def finish(self):
         self.connection.send(False)
-        self.memory = self.connection.recv()
+        self.memory, self.operations = self.connection.recv()
         self.process.join()
 
     @property
@@ -47,7 +48,7 @@ def stolen_seconds():
     return getattr(psutil.cpu_times(), "steal", 0) / psutil.cpu_count()
 
 
-def race(name, rounds, folder):
+def race(name, rounds, folder, limits):
     """Prints the row's figures, and returns Abele's speed as a multiple of each peer's."""
     row, onnx_file = ROWS[name], f"{folder}/model.onnx"
     if exported := "onnxruntime" in row.peers:
@@ -75,6 +76,7 @@ def race(name, rounds, folder):
     ratios = {each: contender.median / field["abele"].median for each, contender in field.items()}
     best = min(row.peers, key=ratios.get)
     print(f"\n{name}: {ratios[best]:.2f}x the speed of the fastest peer, {best} (steal time {share:.1%})")
+    print(f"  {limits.shares(name, field['abele'].median, field['abele'].operations)}")
     print(f"  {'':14}{'ms a step':>10}{'/ abele':>9}{'first result, s':>17}{'peak MB':>9}")
     for each, c in field.items():
         print(f"  {each:14}{c.median * 1e3:10.4g}{ratios[each]:9.2f}{c.first_seconds:17.1f}{c.memory / 1e6:9.0f}")
@@ -104,10 +106,11 @@ def main():
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - set(ROWS):
         parser.error(f"there is no row {min(unknown)}")
-    results = {}
+    results, limits = {}, Limits.measured()
+    print(limits)
     for name in arguments.rows:
         with tempfile.TemporaryDirectory() as folder:
-            results[name] = race(name, arguments.rounds, folder)
+            results[name] = race(name, arguments.rounds, folder, limits)
     if arguments.chart:
         chart(results, arguments.chart)
 

@@ -34,4 +34,9 @@ def serve(connection, row_name, contender, onnx_file, cache_folder):
             call()
             times.append((time.perf_counter() - start) / row.iterations)
         connection.send(times)
-    connection.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+    peak, operations = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, 0
+    if contender == "abele":
+        import abele
+
+        operations = sum(part.flops * part.runs for part in abele.profile(call.func, *call.args).kernels)
+    connection.send((peak, operations / row.iterations))

@@ -82,32 +82,36 @@ def test_tiles_at_the_edges_of_a_deep_product(check, monkeypatch, machine):
     executable = check(torch.mm, torch.randn(71, 5003), torch.randn(5003, 163))
     code = executable.stages["C++"]
     assert len(set(re.findall(r"sum_tile\d+", code))) == 4, "whole tiles, short ones, narrow ones and the corner"
-    assert int(re.search(r"k < 5003; k \+= (\d+)", code)[1]) < 5003
-    assert most_parts(executable) > 1
+    assert int(re.search(r"k < 5003 .*; k \+= (\d+)", code)[1]) < 5003
 
 
 @pytest.mark.parametrize(
-    ("product", "shapes", "packed"),
+    ("product", "shapes", "packed", "copied"),
     [
-        (lambda a, b: a @ b, [(47, 1300), (1300, 128)], 0),
-        (lambda a, b: a @ b, [(60, 1300), (1300, 128)], 1),
-        (lambda a, b: a @ b.T, [(47, 1300), (128, 1300)], 1),
-        (lambda a, b: a.T @ b, [(1300, 100), (1300, 128)], 2),
+        (lambda a, b: a @ b, [(47, 1300), (1300, 128)], 0, 0),
+        (lambda a, b: a @ b, [(60, 1300), (1300, 128)], 1, 0),
+        (lambda a, b: a @ b.T, [(47, 1300), (128, 1300)], 1, 0),
+        (lambda a, b: a.T @ b, [(1300, 300), (1300, 333)], 2, 0),
+        (lambda a, b: a @ b, [(203, 1301), (1301, 333)], 0, 1),
+        (lambda a, b: a @ b.T, [(701, 1301), (333, 1301)], 0, 1),
+        (lambda a, b: a.T @ b, [(1301, 203), (1301, 221)], 0, 2),
     ],
-    ids=["in place", "read often", "across the lanes", "both with gaps"],
+    ids=["in place", "read often", "across the lanes", "both with gaps", "rows", "columns", "both by tasks"],
 )
-def test_packing(check, product, shapes, packed):
+def test_packing_ahead_and_within_tasks(check, monkeypatch, product, shapes, packed, copied):
+    monkeypatch.setattr(target, "host", lambda: target.AVX2)
     with spy(tiling._Packer, "pack") as pack:
-        check(product, *map(torch.randn, shapes))
-    assert pack.call_count == packed
+        code = check(product, *map(torch.randn, shapes)).stages["C++"]
+    assert (pack.call_count, code.count("copy_panels<")) == (packed, copied)
 
 
 def test_weights_that_are_packed_once_and_fetched_ahead(check):
     executable = check(F.linear, torch.randn(31, 777), torch.randn(275, 777), frozen=[1])
     assert "once: " in executable.stages["schedule"] and "__builtin_prefetch" in executable.stages["C++"]
+    assert most_parts(executable) > 1
 
 
-@pytest.mark.parametrize(("side", "taken"), [(40, True), (30, False)])
+@pytest.mark.parametrize(("side", "taken"), [(33, True), (30, False)])
 def test_a_long_sum_with_a_small_result_is_shared(check, side, taken):
     function = with_gradients(lambda x, weight: F.conv2d(x, weight, padding=1))
     with spy(products, "move_axis") as split:

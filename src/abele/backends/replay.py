@@ -35,6 +35,11 @@ _SLOW_IN_HALF = {
 }
 
 
+def has_bfloat16() -> bool:
+    """Whether this processor has instructions that multiply bfloat16."""
+    return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
+
+
 def _narrow(result: Any, spec: Any) -> Any:
     if isinstance(spec, list):
         return list(map(_narrow, result, spec))
@@ -58,7 +63,8 @@ def kernel_for(node: fx.Node, within: Choice | None = None) -> Callable[..., Any
     specs = [spec_of(source) for source in node.all_input_nodes]
     if not isinstance(op, OpOverload) or not any(isinstance(s, TensorSpec) and s.dtype in _HALVES for s in specs):
         return fast_call(getattr(op, "run", op))
-    slow, spec, call = op.overloadpacket in _SLOW_IN_HALF, spec_of(node), fast_call(op)
+    quick = has_bfloat16() and all(getattr(spec, "dtype", None) != torch.float16 for spec in specs)
+    slow, spec, call = op.overloadpacket in _SLOW_IN_HALF and not quick, spec_of(node), fast_call(op)
 
     def in_half(*args: Any, **kwargs: Any) -> Any:
         if not slow or args[0].is_cuda:

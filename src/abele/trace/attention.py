@@ -119,7 +119,8 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    args, options = (query, key, value, attn_mask, dropout_p, is_causal), {"scale": scale, "enable_gqa": enable_gqa}
+    args = query, key, value, attn_mask, dropout_p, is_causal
+    options: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
     recorder: Any = next((mode for mode in active_modes() if hasattr(mode, "random_key")), None)
     if recorder is None or not 0 < dropout_p < 1:
         return _TORCHS(*args, **options)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from abele.backends.native import costs
 from abele.backends.native.index import Index, Var
-from abele.backends.native.kernel import Contraction, Kernel, Step, Template, rewritten, split_loops
+from abele.backends.native.kernel import Contraction, Kernel, Step, Template, join_loops, rewritten, split_loops
 from abele.backends.native.scalar import Buffer, Rewriter, load, loads
 from abele.backends.native.target import Target
 from abele.backends.native.tiling import possible_lanes
@@ -161,6 +161,9 @@ def _merged(guest: Kernel, host: Kernel, target: Target) -> Kernel | None:
     if all(store.value in known and store.value.args[1] == store.address for store in moved.stores):
         return merged  # A copy in the same layout takes the place of the host's own store.
     merged = split_loops(merged)
+    along = None if host.core else costs.best_lane(merged, target.width)
+    if along and any(costs.lane_stride(store.address, along, target.width) != 1 for store in merged.stores):
+        guest, host = map(join_loops, (guest, host))  # Apart, each may have longer loops to choose from.
     apart = costs.cycles(host, target) + costs.cycles(guest, target) + _START
     return merged if costs.cycles(merged, target) <= apart else None
 

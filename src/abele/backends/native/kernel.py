@@ -37,6 +37,8 @@ class Contraction:
     lane: Var
     #: Once it is tiled: the rows and the vectors of a register tile. The second operand then has the lane.
     tile: tuple[int, int] | None = None
+    #: For each operand, whether a task copies its own blocks of it into panels.
+    copied: tuple[bool, bool] = (False, False)
 
 
 @dataclass(frozen=True)

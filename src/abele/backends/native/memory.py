@@ -1,14 +1,16 @@
 """Plans scratch memory once, reusing what is no longer needed, and finds where threads must wait for each other."""
 
 import bisect
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from abele.backends import pages
-from abele.backends.native.kernel import Step
-from abele.backends.native.scalar import Buffer
+from abele.backends.native.kernel import Kernel, Step
+from abele.backends.native.scalar import Buffer, loads
 
 _ALIGNMENT = 64
 #: Kernels may read this many bytes past the end of scratch memory.
@@ -42,6 +44,11 @@ def _plan(steps: Sequence[Step], belongs: Callable[[Buffer], bool], reuse: bool)
             offsets[buffer], end = end, end + pages.room(buffer.nbytes)
     lasting = set(offsets)
     for position, buffers in enumerate(used):
+        dying = {buffer for buffer in buffers if last_use[buffer] == position and buffer not in lasting}
+        for new, old in _overwrites(steps[position]):
+            if new not in offsets and new in last_use and old in dying and old in offsets:
+                offsets[new] = offsets[old]
+                dying.remove(old)
         for buffer in buffers:
             if buffer not in offsets:
                 room = pages.room(buffer.nbytes)
@@ -53,9 +60,23 @@ def _plan(steps: Sequence[Step], belongs: Callable[[Buffer], bool], reuse: bool)
                     bisect.insort(gaps, (start + room, stop))
                 offsets[buffer], end = start, max(end, start + room)
         for buffer in dict.fromkeys(buffers):
-            if last_use[buffer] == position and buffer not in lasting:
+            if buffer in dying:
                 _release(gaps, offsets[buffer], offsets[buffer] + pages.room(buffer.nbytes))
     return Arena(offsets, end)
+
+
+def _overwrites(step: Step) -> Iterator[tuple[Buffer, Buffer]]:
+    """Each buffer that a kernel could write in the place of another, which it reads only at the same address."""
+    if not isinstance(step, Kernel) or step.ordered:
+        return
+    addresses: dict[Buffer, set[Any]] = defaultdict(set)
+    for buffer, address in (*(part.args for part in step.loads), *(store[:2] for store in step.stores)):
+        addresses[buffer].add(address)
+    apart = {part.args[0] for part in loads(step.operands)}
+    for new, old in itertools.product(step.writes, step.reads):
+        alike = (new.numel, new.dtype) == (old.numel, old.dtype) and old not in apart and old not in step.writes
+        if alike and len(addresses[new]) == 1 and addresses[new] == addresses[old]:
+            yield new, old
 
 
 def _release(gaps: list[tuple[int, int]], start: int, stop: int) -> None:

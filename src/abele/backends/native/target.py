@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from abele.backends.replay import has_bfloat16
+
 
 class Target(NamedTuple):
     #: How many float32 numbers a vector register holds.
@@ -27,6 +29,5 @@ def host() -> Target:
     """Follows torch's own choice, so `ATEN_CPU_CAPABILITY` narrows both."""
     plain = NEON if platform.machine() in ("aarch64", "arm64") else PORTABLE
     kind = {"AVX512": AVX512, "AVX2": AVX2}.get(torch.backends.cpu.get_cpu_capability(), plain)
-    has = torch.cpu.get_capabilities()
-    cache = min(max(has.get("l2_cache_size") or kind.cache, _LEAST_CACHE), _MOST_CACHE)
-    return kind._replace(cache=cache, bfloat16=any(map(has.get, ("avx512_bf16", "amx_bf16", "bf16"))))
+    cache = min(max(torch.cpu.get_capabilities().get("l2_cache_size") or kind.cache, _LEAST_CACHE), _MOST_CACHE)
+    return kind._replace(cache=cache, bfloat16=has_bfloat16())

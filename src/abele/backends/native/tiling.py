@@ -15,7 +15,11 @@ from abele.backends.native.target import Target
 
 #: An operand that is read this many times, with gaps that waste this many floats of cache, is worth packing.
 _OFTEN, _WASTEFUL = 48, 8192
-_LINE = 16
+LINE = 16
+#: Packing overlapping windows may repeat each element this often.
+_MOST_COPIES = 9
+#: Limits on the other operand's rows, for a task to copy its own blocks. The caches that a huge matrix would fill.
+_FEW_ROWS, _SOME_ROWS, _HUGE = 256, 800, 32
 
 
 def _tile_cycles(rows: int, count: int) -> float:
@@ -95,7 +99,9 @@ class _Packer:
         self._vars: dict[tuple[int, int], Var] = {}
         self._packed: dict[Any, Buffer] = {}
 
-    def pack(self, user: Kernel, value: Scalar, across: Var | None, panel: int) -> Scalar:
+    def pack(
+        self, user: Kernel, value: Scalar, across: Var | None, panel: int, dtype: torch.dtype = torch.float32
+    ) -> Scalar:
         """`value`, read from a copy laid out as `[other loops, panels of across, depth, within a panel]`."""
         others = [var for var in user.vars if var in value.vars and var is not across]
         outer, shape = [Index.of(var) for var in others], [var.size for var in others]
@@ -108,11 +114,11 @@ class _Packer:
         # With shared variables, equal copies are equal expressions.
         shared = [self._vars.setdefault((position, var.size), Var(var.size)) for position, var in enumerate(loops)]
         rename = Rewriter({old: Index.of(new) for old, new in zip(loops, shared, strict=True)})
-        key = rename(value), rename(address)
+        key = rename(value), rename(address), dtype
         if key not in self._packed:
             frozen = _is_frozen(value)
             numel = volume(map(Var, [*shape, *sizes]))
-            buffer = self._packed[key] = Buffer(numel, torch.float32, frozen=frozen)
+            buffer = self._packed[key] = Buffer(numel, dtype, frozen=frozen)
             self.steps.append(
                 Kernel(shared, [Store(buffer, key[1], key[0])], recomputed=True, frozen=frozen, node=user.node)
             )
@@ -122,30 +128,60 @@ class _Packer:
 def _sparse(value: Scalar, depth: Sequence[Var], used: int) -> bool:
     """Whether following the depth leaves so much between the `used` floats that the cache holds few of them."""
     step = abs(value.args[1].stride(depth[-1])) if depth else 0
-    return step > max(used, _LINE) and step * volume(depth) > _WASTEFUL
+    return step > max(used, LINE) and step * volume(depth) > _WASTEFUL
+
+
+def _is_matrix(value: Scalar, across: Var, depth: Sequence[Var]) -> bool:
+    """Whether it lies in rows or in columns that a task can copy."""
+    if value.op != "load" or len(depth) > 1 or value.args[1].operands:
+        return False
+    strides = [value.args[1].stride(var) or 0 for var in (across, *depth)]
+    return min(strides) == 1 and not value.args[0].frozen
+
+
+def _copying_pays(kernel: Kernel, vectors: Scalar, rows: int, target: Target) -> bool:
+    """Copying within a task saves a pass over memory, but each task that needs a block repeats it."""
+    assert isinstance(kernel.core, Contraction)
+    buffer, address = vectors.args
+    size = 4 * volume(address.vars)
+    # A narrow block of a weight's long rows lies on as many pages as it has rows, and is slow to gather.
+    scattered = buffer.kind == "state" and address.stride(kernel.core.lane) == 1 and size < _HUGE * target.cache
+    return size >= 1.5 * target.cache and rows <= (_FEW_ROWS if scattered else _SOME_ROWS)
 
 
 def _tile(kernel: Kernel, packer: _Packer, target: Target) -> Kernel:
     assert isinstance(kernel.core, Contraction)
-    lane = kernel.core.lane
-    scalars, vectors, rows = roles(kernel, lane)
+    lane, first = kernel.core.lane, roles(kernel, kernel.core.lane)[0]
+    if is_plain_load(first):
+        depth = sorted(kernel.depth, key=lambda var: -slope(first.args[1], var))
+        kernel = replace(kernel, core=replace(kernel.core, vars=depth))
+    kernel = join_loops(kernel, only_depth=True)
+    (scalars, vectors, rows), depth, copied = roles(kernel, lane), kernel.depth, [False, False]
     tile = best_tile(volume(rows), lane.size, target)[1]
     panel = tile[1] * target.width
-    if is_plain_load(scalars):
-        depth = sorted(kernel.depth, key=lambda var: -slope(scalars.args[1], var))
-        kernel = replace(kernel, core=replace(kernel.core, vars=depth))
-    depth = kernel.depth
     if not _is_strided(scalars, depth):
         across = next((v for v in rows if all(x.args[1].stride(v) == 1 for x in loads([scalars]))), None)
-        scalars = packer.pack(kernel, scalars, across, _LINE)
-    elif lane.size >= 2 * _OFTEN and _sparse(scalars, depth, 2 * _LINE) and volume(rows) > 2 * _LINE:
+        scalars = packer.pack(kernel, scalars, across, LINE)
+    elif lane.size >= 2 * _OFTEN and _sparse(scalars, depth, 2 * LINE) and volume(rows) > 2 * LINE:
         across = next((var for var in rows if scalars.args[1].stride(var) == 1), None)
-        if across and volume([*rows, *depth]) <= scalars.args[0].numel:
-            scalars = packer.pack(kernel, scalars, across, _LINE)
+        if rows == [across] and _is_matrix(scalars, rows[0], depth) and lane.size <= _FEW_ROWS:
+            copied[0] = True
+        elif across and volume([*rows, *depth]) <= _MOST_COPIES * scalars.args[0].numel:
+            scalars = packer.pack(kernel, scalars, across, LINE)
     reused = volume(rows) >= _OFTEN or (_is_frozen(vectors) and not kernel.frozen)
     if not _in_vectors(vectors, lane, depth, target.width) or (reused and _sparse(vectors, depth, panel)):
-        vectors = packer.pack(kernel, vectors, lane, panel)
-    return join_loops(replace(kernel, core=Contraction(depth, (scalars, vectors), lane, tile)), only_depth=True)
+        if _is_matrix(vectors, lane, depth) and _copying_pays(kernel, vectors, volume(rows), target):
+            copied[1] = True
+        else:
+            vectors = packer.pack(kernel, vectors, lane, panel, _held_in(vectors))
+    core = Contraction(depth, (scalars, vectors), lane, tile, (copied[0], copied[1]))
+    return join_loops(replace(kernel, core=core), only_depth=True)
+
+
+def _held_in(value: Scalar) -> torch.dtype:
+    """Weights of 16 bits that are packed once stay so, and are widened as they are read."""
+    own = value.args[0].dtype if value.op == "load" else value.args[1] if value.op == "narrow" else None
+    return own if own in (torch.float16, torch.bfloat16) and _is_frozen(value) else torch.float32
 
 
 def tile_products(steps: Sequence[Step], target: Target) -> list[Step]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from abele.backends.native import costs
 from abele.backends.native.emit.function import Function
 from abele.backends.native.emit.loops import write_loops
-from abele.backends.native.emit.products import write_product
+from abele.backends.native.emit.products import ProductWriter
 from abele.backends.native.emit.scatters import write_scatter
 from abele.backends.native.emit.templates import write_template
 from abele.backends.native.kernel import Contraction, Kernel, Template, join_loops, split_loops
@@ -70,7 +70,10 @@ class Source:
         elif kernel.ordered:
             tasks, most_parts = write_scatter(function, kernel, parallel), 1
         elif isinstance(kernel.core, Contraction):
-            tasks = write_product(function, kernel, parallel, self._declare)
+            self._headers |= dict.fromkeys(["panels.h"] * any(kernel.core.copied))
+            writer = ProductWriter(function, kernel, parallel, self._target, self._declare)
+            writer.write()
+            tasks, most_parts = writer.tasks, min(most_parts, writer.most_parts)
         else:
             tasks = write_loops(function, kernel, parallel)
         symbol = self._kernels.setdefault(function.body(), f"kernel{len(self._kernels)}")

@@ -13,6 +13,16 @@ INLINE vf32 fused(vf32 a, vf32 b, vf32 c) {
 #endif
 }
 
+// The same, where the result may take the first operand's register and the third is a constant.
+INLINE vf32 horner(vf32 a, vf32 b, vf32 c) {
+#if AVX2 || AVX512
+  asm("vfmadd213ps %2, %1, %0" : "+" REGISTER(a) : REGISTER(b), REGISTER "m"(c));
+  return a;
+#else
+  return fused(a, b, c);
+#endif
+}
+
 INLINE i32 truth(bool x) { return -i32(x); }
 template <class V> INLINE vi32 truth(V x) { return convert(x, vi32); }
 
@@ -99,7 +109,7 @@ INLINE vf32 limit(vf32 x, f32 low, f32 high) {
 // Coefficients run from the highest power down.
 template <class... Rest> INLINE vf32 polynomial(vf32 x, f32 highest, Rest... rest) {
   vf32 sum = splat(highest);
-  ((sum = fused(sum, x, splat(f32(rest)))), ...);
+  ((sum = horner(sum, x, splat(f32(rest)))), ...);
   return sum;
 }
 

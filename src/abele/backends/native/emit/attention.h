@@ -2,11 +2,24 @@
 // Results lie as [batch, position, head, element].
 
 constexpr f32 HIDDEN = -__builtin_inff();
+// 2^x within a half of 0, to 1e-7, from the highest power down.
+constexpr f32 POWERS[] = {0.00132647273f, 0.00967151305f, 0.0555073375f, 0.240222421f, 0.693146978f, 1};
 
-// exp(x) for an x that is not positive. What would be denormal is zero.
-INLINE vf32 decay(vf32 x) {
-  auto [exponent, excess] = exponential(splat(-88.0f) > x ? splat(-88.0f) : x, 127);
-  return fused(excess, vf32(exponent << 23), vf32(exponent << 23));
+// The vectors that go through each step together, since one alone would leave the processor waiting for its results.
+constexpr i64 ABREAST = 4;
+#define EACH_ABREAST(j) _Pragma("GCC unroll 4") for (i64 j = 0; j < ABREAST; ++j)
+
+// exp(x) in place, for an x that is not positive. What would be denormal is zero.
+INLINE void decay(vf32 (&x)[ABREAST]) {
+  const vf32 whole = splat(0x1.8p23f + 127), log2e = splat(1.44269504f);
+  vf32 shifted[ABREAST], sum[ABREAST];
+  EACH_ABREAST(j) x[j] = splat(-88.0f) > x[j] ? splat(-88.0f) : x[j];
+  EACH_ABREAST(j) shifted[j] = fused(x[j], log2e, whole);
+  EACH_ABREAST(j) x[j] = fused(x[j], log2e, whole - shifted[j]);
+  EACH_ABREAST(j) sum[j] = fused(splat(POWERS[0]), x[j], splat(POWERS[1]));
+#pragma GCC unroll 4
+  for (int term = 2; term < 6; ++term) EACH_ABREAST(j) sum[j] = horner(sum[j], x[j], splat(POWERS[term]));
+  EACH_ABREAST(j) x[j] = sum[j] * vf32(vu32(shifted[j]) << 23);
 }
 INLINE vf32 larger(vf32 a, vf32 b) { return a > b ? a : b; }
 
@@ -39,27 +52,34 @@ template <i64 H, i64 L, i64 S, i64 D, i64 R, i64 C, bool CAUSAL, bool MASKED> st
   }
 
   INLINE void hide(f32* row, i64 visible, Span span) {
-    for (i64 k = visible < span.first ? span.first : visible / W * W; k < span.last; k += W)
-      store(row + k, op_where(IOTA < i32(visible - k), load(row + k), splat(HIDDEN)));
+    const i64 end = span.first + round_up(span.last - span.first, ABREAST * W);
+    for (i64 k = visible < span.first ? span.first : least(visible, span.last) / W * W; k < end; k += W)
+      store(row + k, op_where(IOTA < i32(least(visible, span.last) - k), load(row + k), splat(HIDDEN)));
   }
 
-  // Turns a row of scores into weights under the highest score so far, and scales what has been summed to match.
-  template <class Keep> INLINE void weigh(f32* row, Span span, i64 keys, f32& peak, f32& total, f32* sum, Keep keep) {
-    vf32 high = splat(peak), other = high;
-    for (i64 k = span.first; k < span.last; k += 2 * W)
-      high = larger(load(row + k), high), other = larger(load(row + k + W), other);
-    const f32 highest = across(larger(high, other), larger), shift = highest == HIDDEN ? 0 : highest;
-    if (highest != peak && peak != HIDDEN) {
-      const vf32 factor = decay(splat(peak - shift));
-      total *= factor[0];
+  INLINE f32 highest(const f32* row, Span span, f32 so_far) {
+    vf32 high[ABREAST];
+    EACH_ABREAST(j) high[j] = splat(so_far);
+    for (i64 k = span.first; k < span.last; k += ABREAST * W) EACH_ABREAST(j) high[j] = larger(load(row + k + j * W), high[j]);
+    return across(larger(larger(high[0], high[1]), larger(high[2], high[3])), larger);
+  }
+
+  // Turns a row of scores into weights under a new peak, and scales what has been summed under the old one to match.
+  template <class Keep> INLINE void weigh(f32* row, Span span, f32 old, f32 peak, f32* total, f32* sum, Keep keep) {
+    const f32 shift = peak == HIDDEN ? 0 : peak;
+    vf32 added = load(total), x[ABREAST];
+    if (S > C && peak != old && old != HIDDEN) {
+      const vf32 factor = op_exp(splat(old - shift));
+      added *= factor;
       for (i64 v = 0; v < V; ++v) store(sum + v * W, load(sum + v * W) * factor);
     }
-    vf32 added = {};
-    for (i64 k = span.first; k < least(span.last, keys); k += W) {
-      const vf32 weight = decay(load(row + k) - shift);
-      added += weight, store(row + k, weight * keep(k / W));
+    for (i64 k = span.first; k < span.last; k += ABREAST * W) {
+      EACH_ABREAST(j) x[j] = load(row + k + j * W) - shift;
+      decay(x);
+      added += (x[0] + x[1]) + (x[2] + x[3]);
+      EACH_ABREAST(j) store(row + k + j * W, x[j] * keep(u64(k) / W + j));
     }
-    peak = highest, total += lane_sum(added);
+    store(total, added);
   }
 
   INLINE void put(f32* to, i64 v, vf32 x) { store(to + v * W, x, D % W ? least(W, D - v * W) : W); }
@@ -68,9 +88,11 @@ template <i64 H, i64 L, i64 S, i64 D, i64 R, i64 C, bool CAUSAL, bool MASKED> st
   template <class Key> INLINE void score_in_place(f32* row, const f32* query, Span span, i64 keys, Key key) {
     for (i64 k = span.first; k < least(span.last, keys); k += W) {
       vf32 dots[W] = {};
-      for (i64 v = 0; v < V; ++v) {
 #pragma GCC unroll 16
-        EACH_LANE(l) dots[l] = fused(load(query + v * W), trimmed<D>(key(S % W ? least(k + l, keys - 1) : k + l, v), v), dots[l]);
+      EACH_LANE(l) {
+        const i64 own = S % W ? least(k + l, keys - 1) : k + l;
+#pragma GCC unroll 8
+        for (i64 v = 0; v < V; ++v) dots[l] = fused(load(query + v * W), trimmed<D>(key(own, v), v), dots[l]);
       }
       transpose<W / 2>(dots);
       vf32 sum = MASKED ? load(row + k) : vf32{};
@@ -102,11 +124,12 @@ INLINE void attend(i64 begin, i64 end, Query query, Key key, Value value, Mask m
   typedef Attention<H, L, S, D, R, C, CAUSAL, MASKED> A;
   constexpr i64 V = A::V, WIDE = A::WIDE, PITCH = A::PITCH, BLOCKS = (L + R - 1) / R, STRIP = 24;
   alignas(64) f32 queries[R * WIDE], sums[R * WIDE], keys[C * WIDE], values[(C + 1) * WIDE], scores[STRIP * PITCH];
+  alignas(64) f32 partial[R * W];
   for (i64 task = begin; task < end; ++task) {
     const i64 b = task / BLOCKS / H, h = task / BLOCKS % H, top = task % BLOCKS * R, rows = least(R, L - top);
     f32 *peak = peaks + (b * H + h) * L + top, *total = totals + (b * H + h) * L + top;
     copy_rows<D>(queries, rows, [&](i64 r, i64 v) { return query(b, h, top + r, v); });
-    zero(sums, R * WIDE), zero(total, rows), zero(scores, STRIP * PITCH * (L % 2));
+    zero(sums, R * WIDE), zero(partial, rows * W), zero(scores, STRIP * PITCH * (L % 2));
     for (i64 r = 0; r < rows; ++r) peak[r] = HIDDEN;
     for (i64 left = 0, count; (count = A::seen(top + rows - 1, left)) > 0; left += C) {
       auto key_at = [&](i64 r, i64 v) { return key(b, h, left + r, v); };
@@ -125,11 +148,16 @@ INLINE void attend(i64 begin, i64 end, Query query, Key key, Value value, Mask m
           A::Scores::multiply(queries + m * WIDE, keys + first * WIDE, scores + first, some, (last - first) / PANEL, D,
                               MASKED);
         }
+        f32 high[STRIP];
+        for (i64 r = 0; r < some; ++r) {
+          A::hide(scores + r * PITCH, A::seen(top + m + r, left), span);
+          high[r] = A::highest(scores + r * PITCH, span, peak[m + r]);
+        }
         for (i64 r = m; r < m + some; ++r) {
           f32* row = scores + (r - m) * PITCH;
-          A::hide(row, A::seen(top + r, left), span);
-          A::weigh(row, span, count, peak[r], total[r], sums + r * WIDE,
-                   [&](i64 v) { return keep(b, h, top + r, left / W + v); });
+          A::weigh(row, span, peak[r], high[r - m], partial + r * W, sums + r * WIDE,
+                   [&](i64 v) { return keep(b, h, top + r, u64(left) / W + v); });
+          peak[r] = high[r - m];
           if constexpr (IN_PLACE) A::sum_in_place(sums + r * WIDE, row, first, least(last, count), value_at);
         }
         if constexpr (!IN_PLACE)
@@ -138,6 +166,7 @@ INLINE void attend(i64 begin, i64 end, Query query, Key key, Value value, Mask m
       }
     }
     for (i64 r = 0; r < rows; ++r) {
+      total[r] = lane_sum(load(partial + r * W));
       if (total[r] == 0) peak[r] = 0, total[r] = 1;  // A query that sees no key gives zeros.
       const f32 inverse = 1 / total[r];
       for (i64 v = 0; v < V; ++v)
@@ -181,9 +210,15 @@ INLINE void attend_backward(i64 begin, i64 end, Query query, Key key, Value valu
           f32 *weight = weights + r * PITCH, *slope = slopes + r * PITCH;
           const f32 high = peak(b, h, top + r), log = log_total(b, h, top + r), mean = level(b, h, top + r);
           A::hide(weight, A::seen(top + r, left), span);
-          for (i64 k = first; k < first + used; k += W) {
-            const vf32 share = decay(load(weight + k) - high - log), kept = keep(b, h, top + r, (left + k) / W);
-            store(weight + k, share * kept), store(slope + k, share * (load(slope + k) * kept - mean));
+          for (i64 k = first; k < last; k += ABREAST * W) {
+            vf32 share[ABREAST];
+            EACH_ABREAST(j) share[j] = load(weight + k + j * W) - high - log;
+            decay(share);
+            EACH_ABREAST(j) {
+              const vf32 kept = keep(b, h, top + r, u64(left + k) / W + j);
+              store(weight + k + j * W, share[j] * kept);
+              store(slope + k + j * W, share[j] * (load(slope + k + j * W) * kept - mean));
+            }
           }
         }
         A::ByColumns::multiply(weights + first, grads, value_sums + first * WIDE, used, PANELS, rows, true);

@@ -46,7 +46,7 @@ def _convert(text: str, to: str, vector: bool) -> str:
     return f"convert({text}, v{to})" if vector else f"{to}({text})"
 
 
-def _widen(text: str, dtype: torch.dtype, vector: bool) -> str:
+def widen(text: str, dtype: torch.dtype, vector: bool) -> str:
     """From the form that `dtype` has in memory to the one that it is computed in."""
     if dtype in _HALVES:
         return f"from_{_HALVES[dtype]}({text})"
@@ -99,7 +99,7 @@ class Function:
         return f"{prefix}_{self._count}"  # Without the line, a counter could be called `i32`.
 
     def line(self, text: str) -> None:
-        self._scopes[-1].lines.append(text)
+        self._scopes[-1].lines += [text] * bool(text)
 
     def name(self, thing: Var | Scalar, text: str) -> None:
         self._scopes[-1].names[thing] = text
@@ -190,7 +190,7 @@ class Function:
             source = arguments[0] + " & 1" * (value.args[0].dtype == torch.bool)
             return _convert(source, type_of(value.dtype), vector)
         if value.op == "narrow":
-            return _widen(_narrow(arguments[0], value.args[1], vector), value.args[1], vector)
+            return widen(_narrow(arguments[0], value.args[1], vector), value.args[1], vector)
         if value.op == "bits":
             return f"bits<{type_of(value.dtype, vector)}>({arguments[0]})"
         return f"op_{value.op}({', '.join(arguments)})"
@@ -213,7 +213,7 @@ class Function:
             text = f"load({pointer} + ({self.first_lane(index)}){self._partial() * (buffer.kind != 'scratch')})"
         else:
             text = self._by_lane(_IN_MEMORY[buffer.dtype], f"{pointer}[{self.index(index)}]", scope)
-        return _widen(text, buffer.dtype, stride != 0)
+        return widen(text, buffer.dtype, stride != 0)
 
     def _partial(self) -> str:
         return "" if self.used == str(self.width) else f", {self.used}"

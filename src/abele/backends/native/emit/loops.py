@@ -39,7 +39,8 @@ def write_loops(function: Function, kernel: Kernel, parallel: bool) -> int:
         outer = [*(var for var in outer if var is not turned), tiles.block]
     columns = _column_group(kernel, lane, width, parallel) if lane else 1
     if lanes and lane in kernel.vars:
-        outer.append(Var(-(-lanes.block.size // columns)) if columns > 1 else lanes.block)
+        group = Var(-(-lanes.block.size // columns)) if columns > 1 else lanes.block
+        outer.append(group)
     rewrite = Rewriter(values)
     stores = rewritten(kernel.stores, rewrite)
     shared = next((n for n in range(1, len(outer)) if not parallel or volume(outer[:n]) >= _ENOUGH_TASKS), len(outer))
@@ -53,7 +54,7 @@ def write_loops(function: Function, kernel: Kernel, parallel: bool) -> int:
         if lanes and lane in kernel.vars and columns == 1:
             function.enter_lanes(lanes, lane.size)
         if lanes and columns > 1:
-            first = function.define("i64", function.index(Index.of(outer[-1]) * columns))
+            first = function.define("i64", function.index(Index.of(group) * columns))
             _write_columns(function, kernel, stores, lanes, first, columns)
         elif turned and tiles:
             _write_tiles(function, stores, tiles, turned.size)
@@ -121,7 +122,7 @@ def _write_columns(
     if lanes.block.size % count:
         length = function.define("i64", f"least({count}, {lanes.block.size} - {first})")
     function.line(f"{type_of(value.dtype, True)} {running}[{count}];")
-    function.line(f"for (auto& each : {running}) each = splat({_identity(op, value.dtype)});")
+    function.line(f'_Pragma("GCC unroll 8") for (auto& each : {running}) each = splat({_identity(op, value.dtype)});')
 
     @contextmanager
     def each_vector(unrolled: bool) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Writes matrix products. A task sums a block of the result in register tiles, then runs the kernel's stores on it."""
+"""Writes matrix products. A task sums a strip of a block of the result in register tiles, and runs the stores on it."""
 
 import itertools
 from collections.abc import Callable
@@ -6,19 +6,22 @@ from typing import NamedTuple
 
 import torch
 
+from abele.backends.native.blocking import blocks_of, pieces
 from abele.backends.native.costs import Lanes
-from abele.backends.native.emit.function import Function
+from abele.backends.native.emit.function import Function, type_of, widen
 from abele.backends.native.emit.loops import name_total, with_total
 from abele.backends.native.index import ZERO, Index, Var
 from abele.backends.native.kernel import Contraction, Kernel, rewritten, slope, volume
-from abele.backends.native.scalar import Rewriter
-from abele.backends.native.tiling import roles
+from abele.backends.native.scalar import Rewriter, Scalar
+from abele.backends.native.target import Target
+from abele.backends.native.tiling import LINE, roles
 
-#: In floats: the most sums that a task holds, and the most of a panel that is read before the next rows start on it.
-_BLOCK, _CHUNK = 6144, 16384
-_ENOUGH_TASKS, _MOST_ROWS = 32, 72
 #: Adds a function, given its parameters and body, and returns its name.
 Declare = Callable[[str], str]
+#: The most rows that pass a block, if threads divide the result by its rows.
+_MOST_ROWS = 192
+#: How many bytes ahead a product with a single strip fetches its panels.
+_AHEAD = 4096
 
 
 class _Depth(NamedTuple):
@@ -27,15 +30,12 @@ class _Depth(NamedTuple):
     vectors: int
 
 
-def _pieces(size: int, most: int) -> int:
-    """The size of the fewest, most even pieces of at most `most`."""
-    return -(-size // -(-size // max(most, 1)))
-
-
-def _tile_function(rows: int, count: int, width: int, depth: list[_Depth], pitch: int, prefetch: bool) -> str:
+def _tile_function(
+    rows: int, count: int, width: int, depth: list[_Depth], pitch: int, dtype: torch.dtype, prefetch: bool
+) -> str:
     """Sums `steps` steps of the outermost depth loop into `rows` by `count` vectors."""
-    cells = list(itertools.product(range(rows), range(count)))
-    lines = [f"const f32* a{m} = rows[{m}] + start;" for m in range(rows)]
+    cells, element = list(itertools.product(range(rows), range(count))), type_of(dtype)
+    lines = [f"const f32* a{m} = rows[{m}];" for m in range(rows)]
     lines += ["vf32 " + ", ".join(f"c{m}_{n} = {{}}" for m, n in cells) + ";"]
     for level, loop in enumerate(depth):
         if level == len(depth) - 1:
@@ -43,12 +43,11 @@ def _tile_function(rows: int, count: int, width: int, depth: list[_Depth], pitch
         lines.append(f"for (i64 k{level} = 0; k{level} < {loop.size if level else 'steps'}; ++k{level})")
     lines.append("{")
     lines.append("  const i64 k = " + " + ".join(f"k{i} * {loop.scalars}" for i, loop in enumerate(depth)) + ";")
-    lines.append(
-        "  const f32* b = panel + " + " + ".join(f"k{i} * {loop.vectors}" for i, loop in enumerate(depth)) + ";"
-    )
-    lines += ["  __builtin_prefetch(ahead += pace, 0, 2);"] * prefetch
+    lines.append("  auto* b = panel + " + " + ".join(f"k{i} * {loop.vectors}" for i, loop in enumerate(depth)) + ";")
+    if prefetch:  # A single strip reads each line once, so it must ask for as many.
+        lines += ["  __builtin_prefetch(ahead += pace, 0, 2);"] * _fetches(rows, count * width, dtype)
     scalars = {m: f"  const vf32 s{m} = splat(a{m}[k]);" for m in range(rows)}
-    vectors = {n: f"  const vf32 b{n} = load(b + {n * width});" for n in range(count)}
+    vectors = {n: f"  const vf32 b{n} = {widen(f'load(b + {n * width})', dtype, True)};" for n in range(count)}
     # Whichever are fewer stay in registers while the others pass through one.
     for m, n in cells if count <= rows else sorted(cells, key=lambda cell: cell[1]):
         lines += filter(None, (vectors.pop(n, ""), scalars.pop(m, "")))
@@ -56,81 +55,168 @@ def _tile_function(rows: int, count: int, width: int, depth: list[_Depth], pitch
     lines.append("}")
     lines += ["if (resume) {", *(f"  c{m}_{n} += load(sums + {m * pitch + n * width});" for m, n in cells), "}"]
     lines += [f"store(sums + {m * pitch + n * width}, c{m}_{n});" for m, n in cells]
-    parameters = "const f32* const* rows, i64 start, const f32* panel, i64 steps, f32* sums, bool resume"
+    parameters = f"const f32* const* rows, const {element}* panel, i64 steps, f32* sums, bool resume"
     parameters += ", const char* ahead, i64 pace" * prefetch
     return f"({parameters}) {{\n" + "".join(f"  {line}\n" for line in lines) + "}\n"
 
 
-def write_product(function: Function, kernel: Kernel, parallel: bool, declare: Declare) -> int:
-    """Returns the number of tasks."""
-    assert isinstance(kernel.core, Contraction) and kernel.core.tile
-    width, lane, (tile_rows, tile_vectors) = function.width, kernel.core.lane, kernel.core.tile
-    scalars, vectors, rows = roles(kernel, lane)
-    (a, a_address), (b, b_address) = scalars.args, vectors.args
-    rows.sort(key=lambda var: -slope(kernel.stores[0].address, var))
-    batch = [var for var in kernel.vars if var is not lane and var not in rows]
-    batch.sort(key=lambda var: -slope(kernel.stores[0].address, var))
-    depth = [_Depth(var.size, a_address.stride(var), b_address.stride(var)) for var in kernel.depth]
-    height, length, panel_width = volume(rows), volume(kernel.depth), tile_vectors * width
-    lanes, panel = Lanes.of(lane, width), Var(-(-lane.size // panel_width))
+def _fetches(rows: int, columns: int, dtype: torch.dtype) -> int:
+    return -(-columns * dtype.itemsize // 64) if rows < 3 else 1
 
-    # Short sums are bound by their stores, which like long rows; long ones by reading panels, which like many rows.
-    block_tiles = _pieces(-(-height // tile_rows), min(max(length // 16, 2), _MOST_ROWS // tile_rows))
-    block_rows = block_tiles * tile_rows
-    block_panels = _pieces(panel.size, _BLOCK // (block_rows * panel_width))
-    row_block = Var(-(-height // block_rows))
-    while parallel and block_panels > 1 and volume([*batch, row_block]) * panel.size < _ENOUGH_TASKS * block_panels:
-        block_panels = _pieces(panel.size, block_panels // 2)
-    column_block, pitch = Var(-(-panel.size // block_panels)), block_panels * panel_width
-    steps = _pieces(depth[0].size, _CHUNK // (panel_width * length // depth[0].size))
-    # Threads divide whichever is largest between them, the result by its rows, so that each core keeps its part cached.
-    by_columns = length > height and lane.size * length > min(height * length, a.numel)
-    tasks = [*batch, *((column_block, row_block) if by_columns else (row_block, column_block))]
-    prefetch = b.frozen and depth[-1].vectors == panel_width
 
-    def tile(m: int, n: int) -> str:
-        return declare(_tile_function(m, n, width, depth, pitch, prefetch))
+class ProductWriter:
+    def __init__(self, function: Function, kernel: Kernel, parallel: bool, target: Target, declare: Declare) -> None:
+        core = kernel.core
+        assert isinstance(core, Contraction) and core.tile
+        self._function, self._kernel, self._declare = function, kernel, declare
+        self._lane, self._tile, self._copied = core.lane, core.tile, core.copied
+        self._a, self._b, self._rows = roles(kernel, core.lane)
+        # The rows of a tile should share lines of the first operand, unless each runs along lines of its own.
+        along = not kernel.depth or self._a.args[1].stride(kernel.depth[-1]) == 1 or len(self._rows) == 1
+        self._rows.sort(key=lambda var: -slope(kernel.stores[0].address if along else self._a.args[1], var))
+        batch = [var for var in kernel.vars if var is not core.lane and var not in self._rows]
+        batch.sort(key=lambda var: -slope(kernel.stores[0].address, var))
+        self._height, length, self._width = volume(self._rows), volume(kernel.depth), core.tile[1] * target.width
+        self._lanes, self._panel = Lanes.of(core.lane, target.width), Var(-(-core.lane.size // self._width))
+        self._strips = -(-self._height // core.tile[0])
+        depth = kernel.depth[0].size, volume(kernel.depth[1:])
+        steps, panels, strips = blocks_of(self._height, depth, core.lane.size, core.tile, core.copied, target)
+        # Threads divide whichever is largest between them, the result by its rows, so that each core keeps its part.
+        larger = core.lane.size * length > min(self._height * length, self._a.args[0].numel)
+        by_columns = core.copied[1] or length > self._height and larger
+        if parallel and by_columns and volume(batch) * -(-self._panel.size // panels) % 2:
+            panels = -(-self._panel.size // (-(-self._panel.size // panels) + 1))
+        if not by_columns and panels < self._panel.size:
+            most = pieces(self._strips, _MOST_ROWS // core.tile[0])
+            strips = min(strips, -(-self._strips // (-(-self._strips // (2 * most)) * 2)))
+        self._steps, self._panels, self._strip = steps, panels, Var(strips)
+        self._row_block, self._column_block = Var(-(-self._strips // strips)), Var(-(-self._panel.size // panels))
+        blocks = [self._column_block, self._row_block]
+        self._blocks = [*batch, *(blocks if by_columns else blocks[::-1])]
+        self._pitch, self._resumes = panels * self._width, steps < depth[0]
+        self._depth = [_Depth(var.size, *self._strides(var)) for var in kernel.depth]
+        self._dtype = torch.float32 if core.copied[1] else self._b.args[0].dtype
+        large = self._b.args[0].nbytes > target.cache // 2 or self._b.args[0].frozen
+        self._streams = large and not core.copied[1] and self._depth[-1].vectors == self._width
+        accesses = [part.args for part in kernel.loads] + [store[:2] for store in kernel.stores]
+        #: What the stores read and write along rows of the result, if it is likely to be far away.
+        self._far = [
+            (buffer, address)
+            for buffer, address in dict.fromkeys(accesses)
+            if address.stride(core.lane) == 1 and not address.operands and buffer.nbytes > 2 * target.cache
+        ]
+        self.tasks = volume(self._blocks) * strips
+        #: A part that has only some of a block's strips repeats its copying.
+        self.most_parts = max(volume(self._blocks) // 2, 1) if any(core.copied) else self.tasks
 
-    def tile_for(m: int) -> str:
-        last = lanes.block.size % tile_vectors
-        return (
-            f"({at} < {panel.size - 1} ? {tile(m, tile_vectors)} : {tile(m, last)})" if last else tile(m, tile_vectors)
+    def _strides(self, var: Var) -> tuple[int, int]:
+        own = [operand.args[1].stride(var) for operand in (self._a, self._b)]
+        return LINE if self._copied[0] else own[0], self._width if self._copied[1] else own[1]
+
+    def _at(self, operand: Scalar, column: Index, step: str) -> str:
+        """A pointer to an operand's element."""
+        buffer, address = operand.args
+        start = Rewriter({**dict.fromkeys(self._kernel.depth, ZERO), self._lane: column})(address)
+        stride = address.stride(self._kernel.depth[0])
+        return f"{self._function.pointer(buffer)} + ({self._function.index(start)}) + {step} * {stride}"
+
+    def write(self) -> None:
+        f, high, strips, size = self._function, self._tile[0], self._strip.size, self._depth[0].size
+        f.line(f"alignas(64) f32 sums[{(strips if self._resumes else 1) * high * self._pitch}];")
+        for name, count, copied in zip("ab", (strips * high + LINE, self._pitch), self._copied, strict=True):
+            f.line(f"alignas(64) f32 {name}[{count * self._steps}];" * copied)
+        with f.block("for (i64 task = begin, count; task < end; task += count)"):
+            f.line(f"count = least(end - task, {strips} - task % {strips});")
+            with f.loop([*self._blocks, self._strip], "task", "task + 1"):
+                top = f.define("i64", f.index((Index.of(self._row_block) * strips + Index.of(self._strip)) * high))
+                bottom = f.define("i64", f"least({top} + count * {high}, {self._height})")
+                left = f.define("i64", f.index(Index.of(self._column_block) * self._panels))
+                right = f.define("i64", f"least({left} + {self._panels}, {self._panel.size})")
+                with f.block(f"for (i64 k = 0; k < {size} && {top} < {bottom}; k += {self._steps})"):
+                    f.line(f"const i64 steps = least({self._steps}, {size} - k);")
+                    self._copy(top, bottom, left)
+                    with f.block(f"for (i64 m = {top}; m < {bottom}; m += {high})"):
+                        f.line(f"const i64 last = least(m + {high}, {bottom});")
+                        f.line(f"f32* strip = sums + (m - {top}) * {self._pitch * self._resumes};")
+                        self._sum_strip(top, left, right)
+                        with f.block(f"if (k + steps == {size})"):
+                            self._store_strip(left, right)
+
+    def _copy(self, top: str, bottom: str, left: str) -> None:
+        f, (depth, *_) = self._function, self._kernel.depth
+
+        def copy(to: str, operand: Scalar, start: str, across: Var, panel: int, count: str) -> None:
+            buffer, address = operand.args
+            sizes = f"{panel}, {self._steps}, {address.stride(depth)}, {address.stride(across)}"
+            widening = f"[](auto x) {{ return {widen('x', buffer.dtype, True)}; }}"
+            f.line(f"copy_panels<{sizes}>({to}, {start}, steps, {count}, {widening});")
+
+        if self._copied[0]:
+            with f.loop(self._rows, top, f"{top} + 1"):
+                copy("a", self._a, self._at(self._a, ZERO, "k"), self._rows[0], LINE, f"{bottom} - {top}")
+        if self._copied[1]:
+            start = f.define("auto*", self._at(self._b, Index.of(self._column_block) * self._pitch, "k"))
+            rest = f.define("i64", f"{self._lane.size} - {left} * {self._width}")
+            copy("b", self._b, start, self._lane, self._width, f"least({self._pitch}, {rest})")
+
+    def _sum_strip(self, top: str, left: str, right: str) -> None:
+        f, high, width = self._function, self._tile[0], self._width
+        f.line(f"const f32* rows[{high}];")
+        f.line(f"const char* far[{len(self._far)}][{high}];" * bool(self._far))
+        with f.loop(self._rows, "m", "last") as row:
+            own = f"a + ({row} - {top}) / {LINE} * {LINE * self._steps} + ({row} - {top}) % {LINE}"
+            f.line(f"rows[{row} - m] = {own if self._copied[0] else self._at(self._a, ZERO, 'k')};")
+            for number, (buffer, address) in enumerate(self._far):
+                start = f.index(Rewriter({self._lane: ZERO})(address))
+                f.line(f"far[{number}][{row} - m] = (char*)({f.pointer(buffer)} + ({start}));")
+        with f.loop([self._panel], left, right) as at:
+            for number, (buffer, _) in enumerate(self._far):
+                span = width * buffer.dtype.itemsize
+                lines = "".join(
+                    f" __builtin_prefetch(far[{number}][r] + {at} * {span} + {o}, 0, 2);" for o in range(0, span, 64)
+                )
+                f.line(f"if (k + steps == {self._depth[0].size}) for (i64 r = 0; r < last - m; ++r) {{{lines} }}")
+            if self._copied[1]:
+                f.line(f"auto* panel = b + ({at} - {left}) * {self._steps * width};")
+            else:
+                f.line(f"auto* panel = {self._at(self._b, Index.of(self._panel) * width, 'k')};")
+            arguments = f"rows, panel, steps, strip + ({at} - {left}) * {width}, k > 0"
+            f.line(f"{self._tile_at(at)}({arguments}{self._ahead(top) if self._streams else ''});")
+
+    def _ahead(self, top: str) -> str:
+        """Each strip fetches its share of what takes this panel's place in the next block."""
+        size, step = self._depth[0].size, self._depth[0].vectors
+        span, fetches = (
+            self._width * self._dtype.itemsize,
+            _fetches(min(self._tile[0], self._height), self._width, self._dtype),
         )
+        if self._strips == 1:
+            return f", (const char*)panel + {_AHEAD}, {span // fetches}"
+        following = f"(k + steps < {size} ? steps : {self._panels * size} - k) * {step}"
+        share = f"(m - {top}) / {self._tile[0]} * {self._steps * step // self._strip.size}"
+        return f", (const char*)(panel + {following} + {share}), {-(-span // (self._strip.size * fetches))}"
 
-    at_start = Rewriter({**dict.fromkeys(kernel.depth, ZERO), lane: Index.of(panel) * panel_width})
-    function.line(f"alignas(64) f32 sums[{block_rows * pitch}];")
-    function.line(f"const f32* rows[{block_rows}];")
-    with function.loop(tasks, "begin", "end"):
-        top = function.define("i64", function.index(Index.of(row_block) * block_rows))
-        bottom = function.define("i64", f"least({top} + {block_rows}, {height})")
-        left = function.define("i64", function.index(Index.of(column_block) * block_panels))
-        right = function.define("i64", f"least({left} + {block_panels}, {panel.size})")
-        with function.loop(rows, top, bottom) as row:
-            function.line(f"rows[{row} - {top}] = {function.pointer(a)} + ({function.index(at_start(a_address))});")
-        with (
-            function.loop([panel], left, right) as at,
-            function.block(f"for (i64 k = 0; k < {depth[0].size}; k += {steps})"),
-        ):
-            start = f"{function.pointer(b)} + ({function.index(at_start(b_address))}) + k * {depth[0].vectors}"
-            function.line(f"const f32* panel = {start};")
-            function.line(f"const i64 steps = least({steps}, {depth[0].size} - k);")
-            with function.block(f"for (i64 m = 0; m < {bottom} - {top}; m += {tile_rows})"):
-                chosen = tile_for(tile_rows)
-                if height % tile_rows:
-                    chosen = f"({top} + m + {tile_rows} <= {height} ? {chosen} : {tile_for(height % tile_rows)})"
-                arguments = f"rows + m, k * {depth[0].scalars}, panel, steps"
-                arguments += f", sums + m * {pitch} + ({at} - {left}) * {panel_width}, k > 0"
-                if prefetch:  # Each tile fetches its share of what is read next.
-                    share = f"steps * {depth[0].vectors} * (m + {block_rows}) / {block_rows}"
-                    arguments += f", (const char*)(panel + {share}), {-(-4 * panel_width // block_tiles)}"
-                function.line(f"{chosen}({arguments});")
-        last = f"least({right} * {tile_vectors}, {lanes.block.size})"
-        with (
-            function.loop(rows, top, bottom) as row,
-            function.loop([lanes.block], f"{left} * {tile_vectors}", last) as block,
-        ):
-            function.enter_lanes(lanes, lane.size)
-            sums = f"load(sums + ({row} - {top}) * {pitch} + {block} * {width} - {left} * {panel_width})"
-            result = name_total(function, torch.float32, function.define("vf32", sums))
-            function.store(with_total(rewritten(kernel.stores, Rewriter({lane: lanes.position})), result))
-    return volume(tasks)
+    def _tile_at(self, panel: str) -> str:
+        """The function for a tile, which may be short or narrow."""
+        high, wide = self._tile
+
+        def named(rows: int, count: int) -> str:
+            settings = self._function.width, self._depth, self._pitch, self._dtype, self._streams
+            return self._declare(_tile_function(rows, count, *settings))
+
+        def with_rows(rows: int) -> str:
+            if narrow := self._lanes.block.size % wide:
+                return f"({panel} < {self._panel.size - 1} ? {named(rows, wide)} : {named(rows, narrow)})"
+            return named(rows, wide)
+
+        short = self._height % high
+        return f"(last - m == {high} ? {with_rows(high)} : {with_rows(short)})" if short else with_rows(high)
+
+    def _store_strip(self, left: str, right: str) -> None:
+        f, lanes, wide = self._function, self._lanes, self._tile[1]
+        last = f"least({right} * {wide}, {lanes.block.size})"
+        with f.loop(self._rows, "m", "last") as row, f.loop([lanes.block], f"{left} * {wide}", last) as block:
+            f.enter_lanes(lanes, self._lane.size)
+            sums = f"load(strip + ({row} - m) * {self._pitch} + {block} * {f.width} - {left} * {self._width})"
+            result = name_total(f, torch.float32, f.define("vf32", sums))
+            f.store(with_total(rewritten(self._kernel.stores, Rewriter({self._lane: lanes.position})), result))

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from abele.backends.native.lowering.products import check_precision
 from abele.backends.native.lowering.reductions import reduce
 from abele.backends.native.lowering.registry import RULES, aten, lowers, require
 from abele.backends.native.scalar import COMPUTED_AS
@@ -110,6 +111,7 @@ def _attention(
     scale: float | None = None,
 ) -> list[Tensor]:
     require(dropout == 0)
+    check_precision(query.dtype, query.shape[2], query.numel * key.shape[2])
     result, peak, log_total = _Attention(query, key, value, causal, attn_mask, scale).forward()
     return [result, pointwise(operator.add, peak, log_total)]
 
@@ -129,6 +131,7 @@ def _attention_backward(
     scale: float | None = None,
 ) -> list[Tensor]:
     require(dropout == 0)
+    check_precision(query.dtype, query.shape[2], query.numel * key.shape[2])
     attention = _Attention(query, key, value, causal, attn_mask, scale)
     return attention.backward(grad, result, log_total, full(log_total.shape, 0, torch.float32))
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from abele.backends.native.index import Index
-from abele.backends.native.lowering import winograd
-from abele.backends.native.lowering.products import contract
+from abele.backends.native.lowering import depthwise, winograd
+from abele.backends.native.lowering.products import check_precision, contract
 from abele.backends.native.lowering.reductions import reduce
 from abele.backends.native.lowering.registry import aten, lowers, require
 from abele.backends.native.scalar import COMPUTED_AS
@@ -31,6 +31,7 @@ from abele.ir import TensorSpec
 
 #: The gradient of a strided convolution is one product for each phase of the stride, up to this many.
 _MOST_PHASES = 16
+_MANY_CHANNELS = 256
 
 
 class Window(NamedTuple):
@@ -75,9 +76,16 @@ def _grouped(x: Tensor, axis: int, groups: int) -> Tensor:
     return move_axis(reshape(x, [*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :]]), axis, 0)
 
 
-def _correlate(patches: Tensor, filters: Tensor) -> Tensor:
-    """Multiply `slide`'s result by filters `[groups, outputs, inputs, *sizes]`."""
+def _correlate(
+    x: Tensor, filters: Tensor, windows: Sequence[Window], counts: Sequence[int], backwards: bool = False
+) -> Tensor:
+    """Multiply the windows of a padded `x` by filters `[groups, outputs, inputs, *sizes]`, perhaps last tap first."""
     groups, outputs, rank = *filters.shape[:2], filters.ndim - 3
+    if depthwise.fits(x, groups, groups * outputs, windows) and filters.numel >= depthwise.MANY_TAPS * groups:
+        return depthwise.convolve(x, filters, windows, counts)
+    patches = slide(x, windows, counts)
+    if backwards:
+        patches, filters = _backwards(patches, rank), _backwards(filters, rank)
     filters = move_axis(filters, 1, -1)
     if outputs == 1 and groups > 1:  # Depthwise: the vectors run along the groups.
         filters = in_memory(filters, [*range(1, filters.ndim), 0])
@@ -89,16 +97,19 @@ def _correlate(patches: Tensor, filters: Tensor) -> Tensor:
 def _forward(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int, counts: Sequence[int]) -> Tensor:
     if winograd.pays(x, weight, counts, groups, windows):
         return winograd.convolve(x, weight, [window.padding for window in windows], counts)
-    return _correlate(slide(padded(x, windows, counts), windows, counts), _grouped(weight, 0, groups))
+    return _correlate(padded(x, windows, counts), _grouped(weight, 0, groups), windows, counts)
 
 
 def _weight_gradient(x: Tensor, grad: Tensor, weight: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
     rank, counts = len(windows), grad.shape[2:]
     if winograd.pays(x, weight, counts, groups, windows):
         return winograd.weight_gradient(x, grad, [window.padding for window in windows])
-    patches = _grouped(slide(padded(x, windows, counts), windows, counts), 1, groups)
+    x, grad = padded(x, windows, counts), in_memory(grad, channels_last(grad))
+    if depthwise.fits(x, groups, grad.shape[1], windows):
+        return depthwise.weight_gradient(x, grad, windows)
+    patches = _grouped(slide(x, windows, counts), 1, groups)
     patches = permute(patches, [0, 2, *range(3 + rank, 3 + 2 * rank), 1, *range(3, 3 + rank)])
-    grads = move_axis(_grouped(in_memory(grad, channels_last(grad)), 1, groups), 2, -1)
+    grads = move_axis(_grouped(grad, 1, groups), 2, -1)
     result = move_axis(contract(patches, grads, 1), -1, 1)
     return reshape(result, [grad.shape[1], *result.shape[2:]])
 
@@ -125,6 +136,10 @@ def _phases(window: Window, size: int) -> list[_Phase]:
     return phases
 
 
+def _backwards(x: Tensor, axes: int) -> Tensor:
+    return crop(x, [range(size)[:: -1 if axis >= x.ndim - axes else 1] for axis, size in enumerate(x.shape)])
+
+
 def _input_gradient(grad: Tensor, weight: Tensor, windows: Sequence[Window], groups: int, shape: Any) -> Tensor:
     if winograd.pays(grad, weight, shape[2:], groups, windows):
         return winograd.convolve(grad, weight, [2 - window.padding for window in windows], shape[2:], turned=True)
@@ -140,22 +155,25 @@ def _input_gradient(grad: Tensor, weight: Tensor, windows: Sequence[Window], gro
     for phase in itertools.product(*by_axis):
         starts = [range(p.first + before, n) for p, (before, _), n in zip(phase, margins, grad.shape[2:], strict=True)]
         shifted = crop(grad, [*map(range, grad.shape[:2]), *starts])
-        patches = slide(shifted, [Window(len(p.taps), 1, 0, p.spacing) for p in phase], [len(p.inputs) for p in phase])
-        result = _correlate(patches, crop(filters, [*map(range, filters.shape[:3]), *(p.taps for p in phase)]))
+        own = crop(filters, [*map(range, filters.shape[:3]), *(p.taps for p in phase)])
+        steps, counts = [Window(len(p.taps), 1, 0, p.spacing) for p in phase], [len(p.inputs) for p in phase]
+        # Large filters are copied sooner in their own order.
+        result = _correlate(shifted, own, steps, counts, backwards=own.shape[2] >= _MANY_CHANNELS)
         boxes.append(([*map(range, shape[:2]), *(p.inputs for p in phase)], result))
     if boxes[0][1].shape == tuple(shape):
         return boxes[0][1]
     return from_boxes(shape, torch.float32, boxes, order=channels_last(grad))
 
 
-def _check_types(x: Tensor, *others: Tensor | None) -> None:
-    require(COMPUTED_AS[x.dtype] == torch.float32 and all(other.dtype == x.dtype for other in others if other))
+def _check_types(x: Tensor, weight: Tensor, other: Tensor | None, outputs: int) -> None:
+    require(COMPUTED_AS[x.dtype] == torch.float32 and all(each.dtype == x.dtype for each in (weight, other) if each))
+    check_precision(x.dtype, weight.shape[1], outputs * weight.numel // weight.shape[0])
 
 
 @lowers(aten.convolution.default)
 def _convolution(out: TensorSpec, x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
     stride, padding, dilation, transposed, _, groups = settings
-    _check_types(x, weight, bias)
+    _check_types(x, weight, bias, out.numel)
     require(x.ndim == weight.ndim)
     windows = windows_of(weight.shape[2:], stride, padding, dilation, rank=x.ndim - 2)
     if transposed:
@@ -168,7 +186,7 @@ def _convolution(out: TensorSpec, x: Tensor, weight: Tensor, bias: Tensor | None
 @lowers(aten.convolution_backward.default)
 def _convolution_backward(outs: list[Any], grad: Tensor, x: Tensor, weight: Tensor, *settings: Any) -> list[Any]:
     _, stride, padding, dilation, transposed, _, groups, wanted = settings
-    _check_types(x, weight, grad)
+    _check_types(x, weight, grad, grad.numel)
     windows = windows_of(weight.shape[2:], stride, padding, dilation, rank=x.ndim - 2)
     grad = in_memory(grad, channels_last(grad))
     results: list[Tensor | None] = [None] * 3

@@ -2,6 +2,7 @@
 
 import torch
 
+from abele.backends.native.lowering.products import check_precision
 from abele.backends.native.lowering.reductions import guarded
 from abele.backends.native.lowering.registry import lowers, require
 from abele.backends.native.scalar import COMPUTED_AS
@@ -50,6 +51,8 @@ def _by_rows(left: Tensor, matrices: Tensor, turned: bool, ends: Tensor) -> Tens
 @lowers(grouped_product)
 def _grouped_product(out: TensorSpec, left: Tensor, right: Tensor, ends: Tensor, flipped: list[bool]) -> Tensor:
     require(left.dtype == right.dtype and COMPUTED_AS[left.dtype] == torch.float32)
+    rows = out.shape[-2] // (ends.numel if right.ndim == 3 else 1)
+    check_precision(left.dtype, rows, out.numel * left.shape[-1 - flipped[0]], follows_setting=True)
     ends = cast(ends, torch.int64)
     if right.ndim == 3:
         return _by_rows(_turned(left, flipped[0]), right, flipped[1], ends)

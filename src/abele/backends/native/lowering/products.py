@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from abele.backends.native import target
 from abele.backends.native.lowering.reductions import reduce
 from abele.backends.native.lowering.registry import aten, lowers, require
 from abele.backends.native.scalar import COMPUTED_AS
@@ -14,6 +15,17 @@ from abele.ir import TensorSpec
 
 #: Types other than float32 have no tuned product here, so beyond this many multiplications PyTorch's is faster.
 _FEW_MULTIPLICATIONS = 2**14
+_SMALL_RESULT, _LONG_SUM, _SHORTEST_PART, _MOST_PARTS = 2**16, 3072, 512, 16
+#: A product with fewer rows is bound by reading its matrix, and a smaller one by the call.
+_MANY_ROWS, _MANY_MULTIPLICATIONS = 16, 2**22
+
+
+def check_precision(dtype: torch.dtype, rows: int, multiplications: int, follows_setting: bool = False) -> None:
+    """Leaves a large product to PyTorch if the user asks for bfloat16 and the processor multiplies it."""
+    lowered = follows_setting and dtype == torch.float32 and torch.get_float32_matmul_precision() == "medium"
+    large = rows >= _MANY_ROWS and multiplications >= _MANY_MULTIPLICATIONS
+    quicker = large and (dtype == torch.bfloat16 or lowered) and target.host().bfloat16
+    require(not quicker, "PyTorch's kernel uses this processor's bfloat16 instructions")
 
 
 def contract(left: Tensor, right: Tensor, batch_axes: int = 0) -> Tensor:
@@ -27,9 +39,13 @@ def contract(left: Tensor, right: Tensor, batch_axes: int = 0) -> Tensor:
         spread = reshape(left, [*left.shape, 1]), reshape(right, [*batch, *[1] * len(rows), *depth, columns])
         return reshape(reduce(pointwise(operator.mul, *spread), range(left.ndim - len(depth), left.ndim)), shape)
     # A small result of a long sum has too few tiles to share among threads, so the sum is shared.
-    if math.prod(shape) <= 1024 and math.prod(depth) >= 4096 and len(depth) > 1 and 1 < depth[0] <= 256:
-        parts = contract(move_axis(left, left.ndim - len(depth), batch_axes), right, batch_axes + 1)
-        return reshape(reduce(parts, [batch_axes]), shape)
+    if math.prod(shape) <= _SMALL_RESULT and math.prod(batch) < _MOST_PARTS and math.prod(depth) >= _LONG_SUM:
+        most = min(_MOST_PARTS, math.prod(depth) // _SHORTEST_PART)
+        if count := next((n for n in range(most, 1, -1) if depth[0] % n == 0 and (n % 2 == 0 or depth[0] % 2)), None):
+            cut = (count, depth[0] // count, *depth[1:])
+            left = move_axis(reshape(left, [*batch, *rows, *cut]), left.ndim - len(depth), batch_axes)
+            parts = Product(left, reshape(right, [*batch, *cut, columns]), batch_axes + 1)
+            return reshape(reduce(parts, [batch_axes]), shape)
     return Product(left, right, batch_axes)
 
 
@@ -40,6 +56,7 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
 @lowers(aten.mm.default, aten.bmm.default)
 def _mm(out: TensorSpec, left: Tensor, right: Tensor) -> Tensor:
     require(left.dtype == right.dtype)
+    check_precision(left.dtype, min(out.shape[-2:]), left.numel * right.shape[-1], follows_setting=True)
     return matmul(left, right)
 
 

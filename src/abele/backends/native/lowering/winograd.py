@@ -3,7 +3,9 @@
 Larger tiles would save more, but lose precision and let a NaN reach outputs whose windows do not hold it.
 """
 
+import functools
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,51 +27,39 @@ from abele.backends.native.tensor import (
     reshape,
 )
 
-Transform = Callable[[Sequence[Scalar]], Sequence[Scalar]]
+Matrix = Sequence[Sequence[float]]
+_INPUTS = ((1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, 1, 0, -1))
+_FILTERS = ((1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1))
+_OUTPUTS = ((1, 1, 1, 0), (0, 1, -1, -1))
+_FILTERS_BACKWARD, _OUTPUTS_BACKWARD = (tuple(zip(*matrix, strict=True)) for matrix in (_FILTERS, _OUTPUTS))
 #: With fewer channels the transforms cost more than they save. Changing filters need more tiles to pay for theirs.
 _FEWEST_CHANNELS, _FEWEST_TILES, _FEWEST_TILES_CHANGING = 48, 32, 128
 
 
-def _inputs(d: Sequence[Scalar]) -> list[Scalar]:
-    return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
-
-
-def _filters(g: Sequence[Scalar]) -> list[Scalar]:
-    return [g[0], (g[0] + g[2] + g[1]) * 0.5, (g[0] + g[2] - g[1]) * 0.5, g[2]]
-
-
-def _outputs(m: Sequence[Scalar]) -> list[Scalar]:
-    return [m[0] + m[1] + m[2], m[1] - m[2] - m[3]]
-
-
-def _outputs_backward(y: Sequence[Scalar]) -> list[Scalar]:
-    return [y[0], y[0] + y[1], y[0] - y[1], -y[1]]
-
-
-def _filters_backward(u: Sequence[Scalar]) -> list[Scalar]:
-    return [u[0] + (u[1] + u[2]) * 0.5, (u[1] - u[2]) * 0.5, (u[1] + u[2]) * 0.5 + u[3]]
+def _combined(factors: Sequence[float], element: Callable[[int], Scalar]) -> Scalar:
+    """The sum of the elements times their factors, with one multiplication for each size of factor."""
+    parts = []
+    for size in sorted({abs(factor) for factor in factors} - {0}):
+        added, taken = ([element(i) for i, f in enumerate(factors) if f == sign * size] for sign in (1, -1))
+        first = functools.reduce(operator.add, added) if added else -taken.pop()
+        parts.append(functools.reduce(operator.sub, taken, first) * size)
+    return functools.reduce(operator.add, parts)
 
 
 def _transformed(
-    source: Tensor,
-    shape: Sequence[int],
-    locate: Callable[[Point, int, int], Point],
-    transform: Transform,
-    sides: tuple[int, int],
-    order: Sequence[int],
+    source: Tensor, shape: Sequence[int], locate: Callable[[Point, int, int], Point], by: Matrix, order: Sequence[int]
 ) -> Tensor:
-    """`[rows, columns, *shape]`: `transform`, along both axes, of a square of `source` for each point of `shape`."""
+    """`[rows, columns, *shape]`: `by * square * by.T`, for a square of `source` at each point of `shape`."""
 
     def element(row: int, column: int) -> Tensor:
         def compute(index: Point) -> Scalar:
-            square = [[source.at(locate(index[2:], r, c)) for c in range(sides[0])] for r in range(sides[0])]
-            return transform([transform(line)[column] for line in square])[row]
+            return _combined(by[row], lambda r: _combined(by[column], lambda c: source.at(locate(index[2:], r, c))))
 
         return Map([1, 1, *shape], torch.float32, [source], compute, repeats=True)
 
-    cells = itertools.product(range(sides[1]), repeat=2)
+    cells = itertools.product(range(len(by)), repeat=2)
     boxes = [([range(r, r + 1), range(c, c + 1), *map(range, shape)], element(r, c)) for r, c in cells]
-    return from_boxes([sides[1], sides[1], *shape], torch.float32, boxes, order=order)
+    return from_boxes([len(by), len(by), *shape], torch.float32, boxes, order=order)
 
 
 def pays(x: Tensor, weight: Tensor, counts: Sequence[int], groups: int, windows: Sequence[Any]) -> bool:
@@ -81,15 +71,15 @@ def pays(x: Tensor, weight: Tensor, counts: Sequence[int], groups: int, windows:
     return tiles >= (_FEWEST_TILES if weight.frozen else _FEWEST_TILES_CHANGING)
 
 
-def _tiles(x: Tensor, padding: Sequence[int], counts: Sequence[int], transform: Transform, side: int) -> Tensor:
-    """`[4, 4, batch, tiles down, tiles across, channels]`, from squares of `side` that lie two apart."""
+def _tiles(x: Tensor, padding: Sequence[int], counts: Sequence[int], by: Matrix) -> Tensor:
+    """`[4, 4, batch, tiles down, tiles across, channels]`, from squares that lie two apart."""
     x = pad(x, [(before, before + count % 2) for before, count in zip(padding, counts, strict=True)], 0, [0, 2, 3, 1])
 
     def in_tile(i: Point, row: int, column: int) -> Point:
         return [i[0], i[3], i[1] * 2 + row, i[2] * 2 + column]
 
     shape = [x.shape[0], *(-(-count // 2) for count in counts), x.shape[1]]
-    return _transformed(x, shape, in_tile, transform, (side, 4), range(6))
+    return _transformed(x, shape, in_tile, by, range(6))
 
 
 def _in_products(i: Point, row: int, column: int) -> Point:
@@ -106,17 +96,17 @@ def convolve(x: Tensor, weight: Tensor, padding: Sequence[int], counts: Sequence
         )
 
     sizes = weight.shape[:2] if turned else weight.shape[1::-1]
-    left = _tiles(x, padding, counts, _inputs, 4)
-    products = contract(left, _transformed(weight, sizes, in_filter, _filters, (3, 4), range(4)), 2)
+    left = _tiles(x, padding, counts, _INPUTS)
+    products = contract(left, _transformed(weight, sizes, in_filter, _FILTERS, range(4)), 2)
     batch, down, across, outputs = shape = products.shape[2:]
-    result = _transformed(products, shape, _in_products, _outputs, (4, 2), [2, 3, 0, 4, 1, 5])
+    result = _transformed(products, shape, _in_products, _OUTPUTS, [2, 3, 0, 4, 1, 5])
     result = reshape(permute(result, [2, 5, 3, 0, 4, 1]), [batch, outputs, 2 * down, 2 * across])
     return crop(result, [range(batch), range(outputs), *map(range, counts)])
 
 
 def weight_gradient(x: Tensor, grad: Tensor, padding: Sequence[int]) -> Tensor:
     counts = grad.shape[2:]
-    left, right = _tiles(x, padding, counts, _inputs, 4), _tiles(grad, [0, 0], counts, _outputs_backward, 2)
+    left, right = _tiles(x, padding, counts, _INPUTS), _tiles(grad, [0, 0], counts, _OUTPUTS_BACKWARD)
     products = contract(move_axis(left, -1, 2), right, 2)
-    result = _transformed(products, products.shape[2:], _in_products, _filters_backward, (4, 3), [2, 0, 1, 3])
+    result = _transformed(products, products.shape[2:], _in_products, _FILTERS_BACKWARD, [2, 0, 1, 3])
     return permute(result, [3, 2, 0, 1])
