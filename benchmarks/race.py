@@ -48,7 +48,7 @@ def stolen_seconds():
     return getattr(psutil.cpu_times(), "steal", 0) / psutil.cpu_count()
 
 
-def race(name, rounds, folder, limits):
+def race(name, rounds, folder, limits, without):
     """Prints the row's figures, and returns Abele's speed as a multiple of each peer's."""
     row, onnx_file = ROWS[name], f"{folder}/model.onnx"
     if exported := "onnxruntime" in row.peers:
@@ -56,7 +56,7 @@ def race(name, rounds, folder, limits):
         exporter.start()
         exporter.join()
     names = ["abele", "abele-popart" if exported else "abele-replay", *row.peers]
-    field = {each: Contender(name, each, onnx_file, f"{folder}/{each}") for each in names}
+    field = {each: Contender(name, each, onnx_file, f"{folder}/{each}") for each in names if each not in without}
     try:
         tolerance = 0.25 if row.dropout else 2e-2 if row.half else 1e-3
         for each, contender in field.items():
@@ -102,6 +102,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", default=list(ROWS), help=f"any of {', '.join(ROWS)}; all by default")
     parser.add_argument("--rounds", type=int, default=5, help="turns that each contender takes")
+    parser.add_argument("--without", nargs="+", default=[], choices=["abele-replay", "abele-popart"])
     parser.add_argument("--chart", type=Path, help="where to save a chart of the ratios")
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - set(ROWS):
@@ -110,7 +111,7 @@ def main():
     print(limits)
     for name in arguments.rows:
         with tempfile.TemporaryDirectory() as folder:
-            results[name] = race(name, arguments.rounds, folder, limits)
+            results[name] = race(name, arguments.rounds, folder, limits, arguments.without)
     if arguments.chart:
         chart(results, arguments.chart)
 

@@ -25,15 +25,16 @@ def serve(connection, row_name, contender, onnx_file, cache_folder):
     start = time.perf_counter()
     call = CONTENDERS[contender](row, onnx_file)
     result = call()
-    connection.send((time.perf_counter() - start, np.array(result.tolist())))
+    first = time.perf_counter() - start, np.array(result.float().numpy() if torch.is_tensor(result) else result)
+    call()  # Some contenders finish their set-up in the second call.
+    connection.send(first)
     while connection.recv():
         times, end = [], time.perf_counter() + TURN_SECONDS
-        call()
-        while len(times) < 3 or time.perf_counter() < end:
+        while not times or time.perf_counter() < end:
             start = time.perf_counter()
             call()
             times.append((time.perf_counter() - start) / row.iterations)
-        connection.send(times)
+        connection.send(times[1:] or times)  # The first call of several warms the caches.
     peak, operations = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, 0
     if contender == "abele":
         import abele

@@ -120,3 +120,14 @@ def test_ops_without_a_kernel_run_on_torchs():
     x = torch.randn(5, 8) / 3
     assert_as_eager(function, x, **CLOSE)
     assert any("lgamma" in line for line in calls_in(function, x))
+
+
+@pytest.mark.parametrize(("alpha", "beta"), [(0, 0.5), (1.5, 0), (0, 0)])
+def test_a_term_with_a_factor_of_zero_treats_nan_as_eager_does(alpha, beta):
+    def terms(v, m):
+        factors = {"alpha": alpha, "beta": beta}
+        return torch.addmv(v, m, v, **factors), torch.addr(m, v, v, **factors), torch.addmm(m, m, m, **factors)
+
+    v, m = torch.randn(5), torch.randn(5, 5)
+    v[1] = m[0, 0] = math.nan
+    assert_as_eager(terms, v, m, **CLOSE)

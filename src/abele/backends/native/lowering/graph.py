@@ -131,6 +131,7 @@ def _decompose(node: fx.Node, args: Any, kwargs: Any, depth: int) -> Any:
     require(isinstance(op, OpOverload) and depth < _DEEPEST_DECOMPOSITION, _NO_RULE)
     assert isinstance(op, OpOverload)
     require(torch.Tag.pointwise in op.tags or op.overloadpacket in _WORTH_DECOMPOSING, _NO_RULE)
+    require(op is not aten.addmv.default or kwargs.get("alpha") != 0)  # Its kernel then ignores a NaN in the product.
     statement = decomposition(op)
     if statement is None:
         raise Decline(_NO_RULE)
