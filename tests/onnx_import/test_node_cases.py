@@ -24,6 +24,7 @@ EXPECTED_FAILURES = {
     r"test_logsoftmax_small_log_probability_float(16.*(_-1|_expanded|_ver18)|(32|64).*(?<!ver29))": ROUNDING,
     r"test_sce_small_loss_float(16.*_expanded|(32|64).*)": ROUNDING,
     r"test_(dft_inverse(_opset19)?|basic_deform_conv_with_padding|attention_4d_causal_fp16_expanded)": ROUNDING,
+    r"test_geglu(_approximate_none)?(_expanded)?": ROUNDING,  # In PyTorch's GELU for AVX-512.
     r"test_bernoulli.*|test_training_dropout(_default)?(_mask)?": "It expects the numbers that NumPy draws",
     r"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "It counts the overhang of ceil_mode as padding, which ONNX Runtime and torch do not"
