@@ -22,12 +22,14 @@ _MOST_COPIES = 9
 _FEW_ROWS, _SOME_ROWS, _HUGE = 256, 800, 32
 
 
-def _tile_cycles(rows: int, count: int) -> float:
+def _tile_cycles(rows: int, count: int, target: Target) -> float:
     """One step along the depth is bound by multiplications, by loads, or by the latency of a sum.
 
-    Vectors cost more than rows, because they come from the second-level cache.
+    Vectors cost more than rows, because they come from the second-level cache. With AVX-512, tall and narrow
+    tiles run slower than that alone would say.
     """
-    return max(rows * count / 2, (rows + count) / 2, 4.5) + 0.05 * rows + 0.6 * count + 0.3
+    row = 0.25 if target.width == 16 else 0.05
+    return max(rows * count / 2, (rows + count) / 2, 4.5) + row * rows + 0.6 * count + 0.3
 
 
 def _cuts(size: int, piece: int) -> list[tuple[int, int]]:
@@ -46,7 +48,7 @@ def best_tile(rows: int, columns: int, target: Target) -> tuple[float, tuple[int
     ]
 
     def cycles(tile: tuple[int, int]) -> float:
-        return sum(a * b * _tile_cycles(m, n) for m, a in _cuts(rows, tile[0]) for n, b in _cuts(count, tile[1]))
+        return sum(a * b * _tile_cycles(m, n, target) for m, a in _cuts(rows, tile[0]) for n, b in _cuts(count, tile[1]))
 
     return min(((cycles(tile), tile) for tile in tiles), key=lambda pair: pair[0])
 
