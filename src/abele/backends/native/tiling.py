@@ -48,7 +48,9 @@ def best_tile(rows: int, columns: int, target: Target) -> tuple[float, tuple[int
     ]
 
     def cycles(tile: tuple[int, int]) -> float:
-        return sum(a * b * _tile_cycles(m, n, target) for m, a in _cuts(rows, tile[0]) for n, b in _cuts(count, tile[1]))
+        return sum(
+            a * b * _tile_cycles(m, n, target) for m, a in _cuts(rows, tile[0]) for n, b in _cuts(count, tile[1])
+        )
 
     return min(((cycles(tile), tile) for tile in tiles), key=lambda pair: pair[0])
 
