@@ -111,6 +111,12 @@ def test_weights_that_are_packed_once_and_fetched_ahead(check):
     assert most_parts(executable) > 1
 
 
+@pytest.mark.parametrize(("rows", "depth", "taken"), [(1, 1024, True), (3, 1000, True), (1, 1027, False)])
+def test_few_rows_read_their_weights_in_several_runs(check, every_width, rows, depth, taken):
+    code = check(F.linear, torch.randn(rows, depth), torch.randn(1075, depth), frozen=[1]).stages["C++"]
+    assert ("k1 < 8" in code) == taken
+
+
 @pytest.mark.parametrize(("side", "taken"), [(33, True), (30, False)])
 def test_a_long_sum_with_a_small_result_is_shared(check, side, taken):
     function = with_gradients(lambda x, weight: F.conv2d(x, weight, padding=1))
