@@ -17,7 +17,7 @@ from abele.frontends.poptorch.ops_annotations import (
     set_overlap_for_input,
     set_overlap_for_output,
 )
-from abele.frontends.poptorch.ops_checks import need_int, need_tensor, poptorch_errors
+from abele.frontends.poptorch.ops_checks import need_int, need_list, need_tensor, poptorch_errors
 from abele.frontends.poptorch.ops_custom import CPU, custom_op
 from abele.frontends.poptorch.ops_points import fps, nearest
 from abele.ops.host import as_tensors
@@ -44,17 +44,17 @@ __all__ = [
 ]
 
 Tensors = list[torch.Tensor]
-_LOOP_INPUTS = "poptorch.for_loop expects input tensors (inputs) to be a list of tensors"
 
 
 @poptorch_errors
 def for_loop(count: int, body: Callable[..., Any], inputs: Tensors) -> Tensors:
     """Apply `body` `count` times, each time to its previous results. It is compiled once, and gets copies."""
-    if not isinstance(inputs, list):
-        raise ValueError(f"It got a {type(inputs).__name__}: {_LOOP_INPUTS}. (Object is not list)")
+    need_list("for_loop", inputs=inputs)
     for index, item in enumerate(inputs):
         if not isinstance(item, torch.Tensor):
-            raise ValueError(f"{_LOOP_INPUTS}. (Object contained in list at index {index} is not torch.tensor)")
+            raise ValueError(
+                f"for_loop carries only tensors. (Object contained in list at index {index} is not torch.tensor)"
+            )
     need_int("for_loop", count=count)
 
     def step(_: torch.Tensor, carried: Tensors) -> tuple[None, Tensors, Tensors]:
@@ -72,10 +72,7 @@ def cond(
     else_inps: Tensors,
 ) -> Tensors:
     """The results of one of two functions, chosen by a tensor's value. Only that one runs, on copies."""
-    if not isinstance(then_inps, list) or not isinstance(else_inps, list):
-        raise ValueError(
-            "poptorch.cond expects then_inps and else_inps tensors to be a list of tensors. (Object is not list)"
-        )
+    need_list("cond", then_inps=then_inps, else_inps=else_inps)
 
     def branch(body: Callable[..., Any], inputs: Tensors) -> Callable[[], Tensors]:
         return lambda: as_tensors(

@@ -35,3 +35,9 @@ def need_int(op: str, **arguments: Any) -> None:
     for name, value in arguments.items():
         if not isinstance(value, int):
             raise Error(f"{op}: {name} must be an integer. {type(value)} is not supported.")
+
+
+def need_list(op: str, **values: object) -> None:
+    for name, value in values.items():
+        if not isinstance(value, list):
+            raise ValueError(f"{op} takes {name} as a list, but got a {type(value).__name__}. (Object is not list)")
