@@ -473,3 +473,24 @@ def test_a_kept_view_of_memory_that_is_changed_afterwards():
     run = poptorch.inferenceModel(model)
     assert_close((run(x), model.row), (x * 2 + 1, x[1] * 2 + 1))
     assert is_compiled(run)
+
+
+def reading_the_layout(m, x):
+    seen = (m.h * 1).as_strided((3, 3), (1, 3))
+    m.h = m.turn(x + seen)
+    return seen
+
+
+@pytest.mark.filterwarnings("ignore:.*runs as Python")
+@pytest.mark.parametrize("by_the_user", [False, True])
+def test_a_buffer_that_is_assigned_another_layout_has_that(by_the_user):
+    def make():
+        module = Apply(reading_the_layout, turn=torch.Tensor.contiguous if by_the_user else torch.t)
+        module.register_buffer("h", torch.randn(3, 3))
+        return module
+
+    def between(module, call):
+        if by_the_user and call == 2:
+            module.h = module.h.t()
+
+    infer_as_eager(make, shape=(3, 3), between=between)

@@ -5,7 +5,7 @@ import types
 
 import pytest
 import torch
-from capture_oracle import warned
+from capture_oracle import pair, warned
 from poptorch_models import Apply
 from torch import nn
 from torch.nn import functional as F
@@ -126,3 +126,24 @@ def test_autocast_is_that_of_the_first_call():
 def test_a_method_of_the_module_does_not_put_it_in_the_wrappers_place():
     run = poptorch.inferenceModel(nn.Linear(3, 3))
     assert run.eval().requires_grad_(False) is run and len(list(run.parameters())) == 2
+
+
+def smoothing(m, x):
+    if m.training and m.in_place:
+        m.level.mul_(0.5).add_(x.mean(0))
+    elif m.training:
+        m.level = m.level * 0.5 + x.mean(0)
+    return F.mse_loss(m.net(x - m.level), x)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_an_inference_model_follows_a_tensor_that_the_trainer_keeps(in_place):
+    module, twin = pair(lambda: Apply(smoothing, net=nn.Linear(3, 3), level=torch.zeros(3), in_place=in_place))
+    trainer = poptorch.trainingModel(module, optimizer=torch.optim.SGD(module.parameters(), lr=0))
+    trainer(X), twin(X)
+    run = poptorch.inferenceModel(module.eval())
+    with warned() as messages:
+        for step in range(4):
+            assert_close(run(X), twin.eval()(X).detach())
+            assert_close(trainer(X + step), twin.train()(X + step).detach())
+    assert all("self.training has changed" in message for message in messages)

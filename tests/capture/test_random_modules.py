@@ -19,6 +19,7 @@ import abele
 import poptorch
 
 SIZE = 4
+SEEDS = range(int(os.environ.get("RANDOM_MODULES", "24")))
 
 
 class Holder:
@@ -177,8 +178,9 @@ class Net(nn.Module):
         return out, F.mse_loss(out, x) + (0.1 * self.first.square().sum() if self.penalty else 0)
 
 
-# The seed 215 has a guard in a loop, which fails on the second trip.
-@pytest.mark.parametrize("seed", sorted({*range(int(os.environ.get("RANDOM_MODULES", "24"))), 215}))
+# 215: a guard in a loop fails on the second trip. 436 and 1350: one wrapper changes what the other took for a constant.
+# 1045 and 1382: a pass that assigns to a buffer goes over to Python.
+@pytest.mark.parametrize("seed", sorted({*SEEDS, 215, 436, 1045, 1350, 1382}))
 def test_two_wrappers_and_the_module_itself_agree_with_eager(seed, monkeypatch):
     monkeypatch.setenv("ABELE_BACKEND", "native" if seed % 8 == 0 else "replay")
     (model, twin), rng, close = pair(lambda: Net(seed)), random.Random(seed), {"atol": 2e-4, "rtol": 1e-3}
@@ -203,7 +205,7 @@ def test_two_wrappers_and_the_module_itself_agree_with_eager(seed, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*runs as Python")
-@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_MODULES", "24"))))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_a_compiled_step_and_a_compiled_module_agree_with_eager(seed):
     def program(compile):
         torch.manual_seed(seed)

@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import warnings
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -65,6 +65,10 @@ class Given:
     has_own_compiler: bool = False
     #: The attributes of the copy that follow those of the user's module, because the pass assigns to them.
     mirrored: set[str] = field(default_factory=set)
+    #: The buffers that any of the passes has assigned to. From then on they are the host's.
+    assigned: set[str] = field(default_factory=set)
+    #: Whether another model changes the tensors that the module holds, so that none of them is a constant.
+    has_no_constants: bool = False
     warned: set[str] = field(default_factory=set)
 
     def warn(self, kind: str, line: str, text: str) -> None:
@@ -112,6 +116,7 @@ class Capture:
         self.weights.clear()
         self.weights |= weights
         self.synced.clear()
+        self.synced |= self.given.assigned & weights.keys()
         self.blocks: list[Block] = []
         self.grad_enabled = self.given.training or self.given.grad_enabled
         #: Whether the pass can tell layouts apart, and whether it has been given the exact ones.
@@ -131,6 +136,13 @@ class Capture:
     def find_blocks(self) -> None:
         tensors = {name: weight.tensor for name, weight in self.weights.items() if name not in self.given.grouped}
         self.blocks = sharing.blocks_of(tensors)
+
+    def has_moved(self, names: Iterable[str]) -> bool:
+        """Whether any of these weights now lies otherwise in memory than the pass is given it."""
+        strides = {name: view.strides for block in self.blocks for name, view in block.items()}
+        tensors = {name: self.weights[name].tensor for name in names}
+        alone = sharing.blocks_of({name: tensor for name, tensor in tensors.items() if name not in strides}, False)
+        return bool(alone) or any(tensors[name].stride() != strides[name] for name in tensors.keys() & strides.keys())
 
     def be_exact(self, writes_inputs: bool) -> bool:
         """True if the last trace could tell layouts apart, and was not given the exact ones."""
@@ -241,19 +253,22 @@ class Capture:
                 continue
             new, shares = replacements.get(id(now[0]), now[0]), any(len(b) > 1 and name in b for b in self.blocks)
             fits = isinstance(new, Tensor) and TensorSpec.of(new) == TensorSpec.of(state[name])
+            fits = fits and not (self.reads_layouts and new.stride() != stand_ins[name].stride())
             if fits and not shares and all(value is now[0] for value in now):
                 weight.assign(own[name])
                 self.synced.add(name)
+                self.given.assigned.add(name)
                 assigned[name] = new.detach().clone()
             else:
                 for _, table, key in weight.places if not is_tracing() else ():
                     if table[key] is own[name]:
                         table[key] = stand_ins[name].detach().clone()
                 del self.weights[name]
+                self.synced.discard(name)
         if len(self.weights) != count:
             self.find_blocks()
             if is_tracing():
-                raise Untraceable("it assigns a tensor of another shape to a buffer")
+                raise Untraceable("it assigns a tensor of another shape or layout to a buffer")
         return assigned
 
     def _rebound(self, before: Snapshot | None) -> Tensors:

@@ -57,6 +57,9 @@ class Host:
         places = [*self.places.values(), *(kept.place for kept in self.kept)]
         return {place.label for place in places} | {n for n, w in self.capture.weights.items() if w.kind == "Tensor"}
 
+    def has_state(self) -> bool:
+        return bool(self.kept or self.capture.synced)
+
     def _note_arguments(self) -> None:
         objects = self.capture.objects
         self._arguments = Snapshot({"": objects}, code=False) if objects else None
@@ -95,18 +98,21 @@ class Host:
             self._users_on_gpu = self._reached()
         if engine.traced and self._arguments and not self._arguments_hold():
             return False
-        if self.initial and not self._read_places():
-            return False
         weights = self.capture.weights
         for name, place in self.places.items():
             if name in weights and (tensor := place.get()) is not weights[name].tensor:
-                if any(len(block) > 1 and name in block for block in self.capture.blocks):
+                shares = any(len(block) > 1 and name in block for block in self.capture.blocks)
+                if shares or matching(weights[name].tensor, tensor) is None:
                     return False
                 weights[name].assign(tensor)
+        if self.initial and not self._read_places():
+            return False
         names = [name for name in self.capture.synced if name in weights]
         if not names:
             return True
         if not all(isinstance(weights[name].tensor, torch.Tensor) for name in names):
+            return False
+        if (self.capture.reads_layouts or not engine.traced) and self.capture.has_moved(names):
             return False
         on_host, own = values(names), engine.state.replicas[0]
         if any(TensorSpec.of(on_host[name]) != engine.state.specs[name] for name in names):

@@ -259,6 +259,22 @@ class Paths:
 
     # Premises
 
+    def changes_the_module(self) -> bool:
+        """Whether a call may change more of it than its weights."""
+        return not self.traced or bool(self._python) or any(path.host.has_state() for path in self.traced)
+
+    def follow(self, changes: Collection[Change], first: Tensors) -> None:
+        """Another model has changed tensors that the module holds, in these places or within them."""
+        given = self.given
+        given.mirrored.update(change.place.path[-1][1] for change in changes if change.owner is given.users_module)
+        if not self.traced:
+            return
+        # Another way through the pass may read what this one does not.
+        is_unsure = self.engine.step.guards and not given.has_no_constants
+        if is_unsure or self.path.settler.premises.changed_constants() or self.would_differ(changes, first):
+            given.has_no_constants = True
+            self._trace_again(self._example(first))
+
     def would_differ(self, changes: Collection[Change], first: Tensors) -> bool:
         """Whether these changes to the premises of the path in use lead to another graph."""
         engine, graphs = self.engine, []

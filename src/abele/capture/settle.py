@@ -185,6 +185,7 @@ class Settler:
         """Take note of what a trace has shown that it should have known."""
         capture, surroundings, origin = self.capture, run.surroundings, self._tracing.origin
         reachable = Snapshot({"": capture.objects}).tensors if capture.objects else {}
+        reachable = origin.tensors if capture.given.has_no_constants else reachable
         adopted = [tensor for tensor in surroundings.used if id(tensor) in reachable]
         if self._tracing.tracer.replica_count == 1:
             adopted += [tensor for tensor in surroundings.changed if id(tensor) in origin.tensors]

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from abele.capture.paths import Paths
 from abele.capture.weights import plain
 from abele.runtime.weights import Owner
 from abele.torch_compat.modules import TABLES
@@ -37,6 +38,7 @@ class Ownership(Owner):
         super().__init__()
         self._table = table  # Held, so that its id stays its own.
         self.trainer: Callable[[], Any] = lambda: None
+        self.programs: weakref.WeakSet[Paths] = weakref.WeakSet()
 
     @classmethod
     def of(cls, module: torch.nn.Module) -> "Ownership":

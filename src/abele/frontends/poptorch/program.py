@@ -115,7 +115,7 @@ class CompiledModule:
             self.engine.compile()
         self.anchored: Tensors = {}
         self._synthetic = self._synthetic_inputs()
-        self.staleness = Staleness(own) if is_on_ipu else None
+        self.staleness = Staleness(own, Ownership.of(module)) if is_on_ipu else None
         self.compile_seconds = time.perf_counter() - start
 
     @property

@@ -11,6 +11,7 @@ from abele.capture.forward import autocast_dtype
 from abele.capture.places import Change, Key
 from abele.capture.premises import Premises
 from abele.capture.structure import matching, tensors_in
+from abele.frontends.poptorch.ownership import Ownership
 from abele.frontends.poptorch.weights import ModuleWeights
 from abele.ir import Tensors
 from abele.torch_compat.modules import TABLES, training_of, version_of
@@ -22,8 +23,9 @@ _AGAIN = "As on an IPU, the compiled model goes on as it was. To compile it agai
 
 
 class Staleness:
-    def __init__(self, weights: ModuleWeights) -> None:
-        self._weights, self._paths = weights, weights.paths
+    def __init__(self, weights: ModuleWeights, ownership: Ownership) -> None:
+        self._weights, self._paths, self._ownership = weights, weights.paths, ownership
+        ownership.programs.add(self._paths)
         self._calls, self._next = 0, 2
         self._chances: Counter[Key] = Counter()
         #: The changes that are known to leave the graph as it is.
@@ -84,14 +86,21 @@ class Staleness:
             return
         if autocast_dtype() is not paths.given.autocast:
             self._say("autocast", f"This call is under another torch.autocast than the first. {_AGAIN}")
-        if premises.changed_constants():
-            self._say(
-                "premise", f"A tensor that forward reads has been changed, and is no parameter or buffer. {_AGAIN}"
-            )
         changes = {
             key: change for key, change in premises.changes().items() if _matters(change) and not self._is_old(change)
         }
         fresh = [key for key, change in changes.items() if self._harmless.get(key, self) is not change.after]
+        if any(other is not paths and other.changes_the_module() for other in self._ownership.programs):
+            theirs = [key for key in fresh if tensors_in((changes[key].before, changes[key].after))]
+            if theirs or premises.changed_constants():
+                paths.follow([changes[key] for key in theirs], first())
+                if premises is not paths.path.settler.premises:
+                    return self.note_weights()
+                fresh = [key for key in fresh if key not in theirs]
+        if premises.changed_constants():
+            self._say(
+                "premise", f"A tensor that forward reads has been changed, and is no parameter or buffer. {_AGAIN}"
+            )
         if fresh and "premise" not in self._said and self._leads_elsewhere(list(changes.values()), first):
             self._say("premise", f"{changes[fresh[0]].place.label} has changed since the model was compiled. {_AGAIN}")
         self._harmless = {key: change.after for key, change in changes.items()}
