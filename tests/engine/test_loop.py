@@ -248,8 +248,8 @@ def test_ctrl_c_waits_for_the_end_of_an_update(monkeypatch):
         signal.raise_signal(signal.SIGINT)
         real(*arguments)
 
-    real, handler = inplace._sgd, signal.getsignal(signal.SIGINT)
-    monkeypatch.setattr(inplace, "_sgd", interrupted)
+    real, handler = inplace.sgd, signal.getsignal(signal.SIGINT)
+    monkeypatch.setattr(inplace, "sgd", interrupted)
     monkeypatch.setenv("ABELE_BACKEND", "replay")
     spec = OptimizerSpec("sgd", tuple(Group((name,)) for name in first_weights()))
     engine, data = Engine(mlp(), StepConfig(5), spec), batches(5)

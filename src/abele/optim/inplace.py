@@ -1,4 +1,4 @@
-"""The weight update on real tensors, without tracing: by torch's fused kernels where they have the same formula."""
+"""Applies the rules to real tensors, without tracing: to all of a cohort's weights at once, where torch can."""
 
 import torch
 from torch import Tensor
@@ -6,13 +6,33 @@ from torch import Tensor
 from abele.errors import AbeleError
 from abele.ir import StepConfig, Tensors
 from abele.ir.step import STATE
-from abele.optim.plan import Cohort, Plan, state_slot, widened
+from abele.optim.plan import Plan, state_slot, widened
+from abele.optim.rules import Arithmetic, sgd, sgd_coefficients
 from abele.optim.spec import HOST
 from abele.torch_compat.optimizers import add_all, fused_adam, scale_all, sums
 
 #: Seconds that native code saves on each element of a weight: over a fused kernel, over the formulas run op by op,
 #: and on stochastic rounding besides.
 _OVER_FUSED, _OVER_FORMULAS, _ON_ROUNDING = 1e-9, 8e-9, 2.5e-8
+
+
+def _scale(xs: list[Tensor], factor: float) -> list[Tensor]:
+    scale_all(xs, factor)
+    return xs
+
+
+def _add_to(xs: list[Tensor], ys: list[Tensor], factor: float) -> list[Tensor]:
+    add_all(xs, ys, alpha=factor)
+    return xs
+
+
+_ON_LISTS = Arithmetic[list[Tensor], float](
+    scale=_scale,
+    sum=lambda xs, ys, factor: list(sums(xs, ys, alpha=factor)),
+    add_to=_add_to,
+    with_decay=lambda xs, ws, rate: list(sums(xs, ws, alpha=rate)) if rate else xs,
+    add_decay_to=lambda xs, ws, rate: _add_to(xs, ws, rate) if rate else xs,
+)
 
 
 class InPlaceUpdate:
@@ -69,7 +89,8 @@ class InPlaceUpdate:
             if spec.rule == "adam":
                 fused_adam(weights, own, state[0], state[1], step, values, spec.decay == "decoupled")
             else:
-                _sgd(cohort, values, weights, own, state[0] if state else [])
+                kinds = dict(zip(cohort.kinds, state, strict=True))
+                sgd(_ON_LISTS, cohort.group, sgd_coefficients(spec, values, step), weights, own, kinds)
 
 
 def check_host_step(plan: Plan, config: StepConfig) -> None:
@@ -92,26 +113,3 @@ def native_saving(plan: Plan, slots: Tensors) -> float:
     weights = [slots[STATE + name] for cohort in plan.cohorts for name in cohort.weights]
     rounded = [weight for weight in weights if plan.spec.stochastic_rounding and weight.dtype == torch.float16]
     return each * sum(map(Tensor.numel, weights)) + _ON_ROUNDING * sum(map(Tensor.numel, rounded))
-
-
-def _sgd(
-    cohort: Cohort, values: dict[str, float], weights: list[Tensor], gradients: list[Tensor], velocities: list[Tensor]
-) -> None:
-    lr, momentum, decay, scaling = (values[key] for key in ("lr", "momentum", "weight_decay", "velocity_scaling"))
-    gain = (1 - values["dampening"]) * scaling
-    combined = cohort.kinds == ["accl"]
-    decayed = sums(gradients, weights, alpha=decay) if decay and (cohort.group.nesterov or not combined) else gradients
-    if not velocities:
-        add_all(weights, decayed, alpha=-lr * gain / scaling)
-        return
-    if not combined:
-        scale_all(velocities, momentum)
-    add_all(velocities, gradients if combined else decayed, alpha=gain)
-    if cohort.group.nesterov:
-        add_all(weights, sums(decayed, velocities, alpha=momentum / scaling), alpha=-lr)
-    else:
-        add_all(weights, velocities, alpha=-lr / scaling)
-    if combined:
-        scale_all(velocities, momentum)
-        if decay:
-            add_all(velocities, weights, alpha=gain * decay)

@@ -1,18 +1,25 @@
-"""The update formulas, as pure functions of one weight.
+"""The update formulas. Each is written here and nowhere else.
 
 Each family has two functions. The first turns a group's hyperparameters into the coefficients that the second
 multiplies by, so scalar arithmetic happens once for a group and in float64. The second takes the weight, its true
 gradient and its state, and gives the new weight and the new state.
+
+SGD is written in an `Arithmetic`, so the same lines also update all of a group's weights in place, in a few calls.
 """
 
+import operator
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from abele.ir import Tensors
 from abele.optim.spec import HOST, Group, OptimizerSpec
+
+Value = TypeVar("Value")
+Number = TypeVar("Number", float, Tensor)
 
 
 class Rule(NamedTuple):
@@ -22,34 +29,66 @@ class Rule(NamedTuple):
     step: Callable[[OptimizerSpec, Group, Tensors, Tensor, Tensor, Tensors], tuple[Tensor, Tensors]]
 
 
-def _decay(w: Tensor, rate: Tensor) -> Tensor:
+@dataclass(frozen=True)
+class Arithmetic(Generic[Value, Number]):
+    """`scale` and those that add `to` their first argument may overwrite it. The others change nothing."""
+
+    scale: Callable[[Value, Number], Value]
+    #: The first, plus the second times the number.
+    sum: Callable[[Value, Value, Number], Value]
+    add_to: Callable[[Value, Value, Number], Value]
+    #: The same, but a number of 0 adds nothing at all.
+    with_decay: Callable[[Value, Value, Number], Value]
+    add_decay_to: Callable[[Value, Value, Number], Value]
+
+
+def _sum(x: Tensor, y: Tensor, factor: Tensor) -> Tensor:
+    return x + y * factor
+
+
+def _with_decay(x: Tensor, w: Tensor, rate: Tensor) -> Tensor:
     """No decay leaves an infinite weight, such as a mask's, as it is."""
-    return torch.where(rate == 0, 0, w * rate)
+    return x + torch.where(rate == 0, 0, w * rate)
+
+
+_PURE = Arithmetic[Tensor, Tensor](operator.mul, _sum, _sum, _with_decay, _with_decay)
 
 
 def _sgd_kinds(spec: OptimizerSpec, group: Group) -> list[str]:
     return ["accl" if spec.combined else "accl1"] if group.has_momentum or group.nesterov else []
 
 
-def _sgd_coefficients(spec: OptimizerSpec, values: Tensors, step: Tensor) -> Tensors:
-    gain = (1 - values["dampening"]) * values["velocity_scaling"]
-    rate = values["lr"] / values["velocity_scaling"]
-    return values | {"gain": gain, "decay": gain * values["weight_decay"], "rate": rate}
+def sgd_coefficients(spec: OptimizerSpec, values: dict[str, Number], step: Tensor) -> dict[str, Number]:
+    scaling = values["velocity_scaling"]
+    gain = (1 - values["dampening"]) * scaling
+    return values | {
+        "gain": gain,
+        "decay": gain * values["weight_decay"],
+        "ahead": values["momentum"] / scaling,
+        "along gradient": -values["lr"] * (1 - values["dampening"]),
+        "along velocity": -values["lr"] / scaling,
+        "along sum": -values["lr"],
+    }
 
 
-def _sgd(spec: OptimizerSpec, group: Group, c: Tensors, w: Tensor, g: Tensor, state: Tensors) -> tuple[Tensor, Tensors]:
-    if "accl" in state:
-        velocity = state["accl"] + g * c["gain"]
+def sgd(
+    do: Arithmetic[Value, Number], group: Group, c: dict[str, Number], w: Value, g: Value, state: dict[str, Value]
+) -> tuple[Value, dict[str, Value]]:
+    """A velocity of the kind `accl` already holds this step's momentum and weight decay."""
+    is_combined = "accl" in state
+    decayed = g if is_combined and not group.nesterov else do.with_decay(g, w, c["weight_decay"])
+    if not state:
+        return do.add_to(w, decayed, c["along gradient"]), {}
+    if is_combined:
+        velocity = do.add_to(state["accl"], g, c["gain"])
     else:
-        velocity = g * c["gain"] + _decay(w, c["decay"])
-        if state:
-            velocity = state["accl1"] * c["momentum"] + velocity
-    direction = velocity
+        velocity = do.add_to(do.scale(state["accl1"], c["momentum"]), decayed, c["gain"])
     if group.nesterov:
-        direction = (g + _decay(w, c["weight_decay"])) * c["velocity_scaling"] + velocity * c["momentum"]
-    w = w - direction * c["rate"]
-    if "accl" in state:
-        return w, {"accl": velocity * c["momentum"] + _decay(w, c["decay"])}
+        w = do.add_to(w, do.sum(decayed, velocity, c["ahead"]), c["along sum"])
+    else:
+        w = do.add_to(w, velocity, c["along velocity"])
+    if is_combined:
+        velocity = do.add_decay_to(do.scale(velocity, c["momentum"]), w, c["decay"])
     return w, dict.fromkeys(state, velocity)
 
 
@@ -74,7 +113,7 @@ def _adam(
     spec: OptimizerSpec, group: Group, c: Tensors, w: Tensor, g: Tensor, state: Tensors
 ) -> tuple[Tensor, Tensors]:
     if spec.decay == "l2":
-        g = g + _decay(w, c["weight_decay"])
+        g = _with_decay(g, w, c["weight_decay"])
     first = state["accl1"] * c["beta1"] + g * c["mix1"]
     if spec.rule == "adamax":
         size = second = torch.maximum(state["accl2"] * c["beta2"], g.abs())
@@ -85,7 +124,7 @@ def _adam(
     if spec.rule == "lamb":
         direction = direction * c["unbias1"]
         if spec.decay == "decoupled":
-            direction = direction + _decay(w, c["weight_decay"])
+            direction = _with_decay(direction, w, c["weight_decay"])
         w = w - direction * (c["lr"] * _trust_ratio(w, direction, c["max_weight_norm"]))
     else:
         w = (w * c["shrink"] if spec.decay == "decoupled" else w) - direction * c["rate"]
@@ -113,7 +152,7 @@ def _adaptive(
         return state[kind] * c["alpha"] + value * c["mix"]
 
     if spec.decay == "l2":
-        g = g + _decay(w, c["weight_decay"])
+        g = _with_decay(g, w, c["weight_decay"])
     square = state["accl1"] + g * g if spec.rule == "adagrad" else average("accl1", g * g)
     new = {"accl1": square}
     if spec.rule == "adadelta":
@@ -130,12 +169,12 @@ def _adaptive(
     if "accl3" in state:
         direction = new["accl3"] = state["accl3"] * c["momentum"] + direction
     if spec.decay == "decoupled":
-        direction = direction + _decay(w, c["weight_decay"])
+        direction = _with_decay(direction, w, c["weight_decay"])
     return w - (direction if rate_in_momentum else direction * c["lr"]), new
 
 
 RULES = {
-    "sgd": Rule(_sgd_kinds, _sgd_coefficients, _sgd),
+    "sgd": Rule(_sgd_kinds, sgd_coefficients, lambda _, *rest: sgd(_PURE, *rest)),
     **dict.fromkeys(("adam", "adamax", "lamb"), Rule(lambda *_: ["accl1", "accl2"], _adam_coefficients, _adam)),
     **dict.fromkeys(("adagrad", "rmsprop", "adadelta"), Rule(_adaptive_kinds, _adaptive_coefficients, _adaptive)),
 }
