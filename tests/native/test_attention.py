@@ -73,6 +73,26 @@ def test_dropout_has_the_gradient_of_the_mask_that_it_drew(backend, kind):
     torch.testing.assert_close(execute(routine, q, k, v), expected, **CLOSE)
 
 
+@pytest.mark.parametrize("can_redispatch", [False, True])
+def test_attention_is_caught_without_a_patch(can_redispatch, monkeypatch):
+    if not can_redispatch:
+        monkeypatch.delattr(torch.overrides, "redispatch_function", raising=False)
+    layer, imported = torch.nn.MultiheadAttention(8, 2, 0.5).requires_grad_(False), F.scaled_dot_product_attention
+
+    def attend(x):
+        assert F.scaled_dot_product_attention is imported
+        x = layer(x, x, x, need_weights=False)[0][None]
+        return imported(x, x, x, dropout_p=0.1)
+
+    def gradients(x):
+        x = x.detach().requires_grad_()
+        checkpoint(attend, x, use_reentrant=False).sum().backward()
+        return x.grad, *torch.autograd.grad(checkpoint(attend, x, use_reentrant=False).sum(), x)
+
+    text = str(record(gradients, torch.randn(9, 2, 8)))
+    assert text.count("abele.dropped_attention_backward(") == 4 and "softmax" not in text
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_drops_the_same_weights_again(reentrant):
     layer = torch.nn.MultiheadAttention(8, 2, 0.5).requires_grad_(False)

@@ -18,7 +18,7 @@ from abele.torch_compat.fake import fake_tensors, reads_memory
 from abele.torch_compat.generator import start_marked_stream
 from abele.torch_compat.kernel_choice import generic_kernels
 from abele.torch_compat.modes import active_modes, no_modes
-from abele.trace.attention import attention_as_one_op
+from abele.trace.attention import AttentionAsOneOp
 from abele.trace.escapes import Surroundings, make_real, on_another_thread
 from abele.trace.guards import guards_first
 from abele.trace.interrupts import holding_interrupts
@@ -52,7 +52,7 @@ def constant_value(tensor: torch.Tensor) -> torch.Tensor | None:
 @contextmanager
 def _portable_ops() -> Iterator[None]:
     """Keep torch from choosing ops that belong to one kernel library, and fix the sites of random ops."""
-    with GENERATOR_LOCK, generic_kernels(), attention_as_one_op(), torch.random.fork_rng(devices=[]):
+    with GENERATOR_LOCK, generic_kernels(), AttentionAsOneOp(), torch.random.fork_rng(devices=[]):
         start_marked_stream()
         with torch.autograd.set_multithreading_enabled(False), no_anomaly_detection():
             yield

@@ -3,24 +3,25 @@
 With dropout, torch on a CPU would spell it as steps that each store every score.
 """
 
-import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.nn import functional
-from torch.overrides import handle_torch_function, has_torch_function
+from torch.overrides import TorchFunctionMode
 
 from abele.ir import TensorSpec, primitive
 from abele.ir.trees import map_leaves
 from abele.torch_compat import cpu_attention
-from abele.torch_compat.modes import active_modes
+from abele.torch_compat.autograd import in_a_transform
+from abele.torch_compat.modes import run_body
 from abele.torch_compat.schemas import fast_call, named_arguments
-from abele.trace.random import uniform
+from abele.trace.random import random_source, uniform
 
 _TORCHS = functional.scaled_dot_product_attention
+#: A mode is off within a function that it has seen, and these may attend: a backward pass runs checkpoints again.
+_CALLERS = (functional.multi_head_attention_forward, Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _FORWARD, _BACKWARD = fast_call(cpu_attention.FORWARD), fast_call(cpu_attention.BACKWARD)
 
 
@@ -89,19 +90,23 @@ def _weights(scores: Tensor) -> tuple[Tensor, Tensor]:
     return powers / total, total
 
 
-def _kept(seed: Tensor, site: int, chance: float, like: Tensor) -> Tensor:
-    return (uniform(seed, site, list(like.shape)) < 1 - chance) * like.new_full((), 1 / (1 - chance))
+def _kept(seed: Tensor, site: int | None, chance: float, like: Tensor) -> Tensor:
+    kept = seed if site is None else uniform(seed, site, list(like.shape)) < 1 - chance
+    return kept * like.new_full((), 1 / (1 - chance))
 
 
-def _specs(seed: Tensor, site: int, chance: float, query: Tensor, *_: Any) -> list[TensorSpec]:
+def _specs(seed: Tensor, site: int | None, chance: float, query: Tensor, *_: object) -> list[TensorSpec]:
     return [TensorSpec.of(query), *[TensorSpec(tuple(query.shape[:3]), torch.float32)] * 2]
 
 
 @primitive(_specs)
 def dropped_attention(
-    seed: Tensor, site: int, chance: float, query: Tensor, key: Tensor, value: Tensor, *settings: Any
+    seed: Tensor, site: int | None, chance: float, query: Tensor, key: Tensor, value: Tensor, *settings: Any
 ) -> list[Tensor]:
-    """The result, and for each query its highest score and the logarithm of the sum of exp(score - that)."""
+    """The result, and for each query its highest score and the logarithm of the sum of exp(score - that).
+
+    Without a `site`, `seed` is no key of a hash. It is a bool for each score, which says whether that is kept.
+    """
     scores, peak = _scores(query, key, *settings)
     weights, total = _weights(scores)
     result = (weights * _kept(seed, site, chance, weights)) @ _for_each_head(query, value)
@@ -110,7 +115,7 @@ def dropped_attention(
 
 @primitive(lambda grad, results, seed, site, chance, *operands: [TensorSpec.of(x) for x in operands[:3]])
 def dropped_attention_backward(
-    grad: Tensor, results: list[Tensor], seed: Tensor, site: int, chance: float, *operands: Any
+    grad: Tensor, results: list[Tensor], seed: Tensor, site: int | None, chance: float, *operands: Any
 ) -> list[Tensor]:
     query, key, value, causal, mask, scale = operands
     weights = _weights(_scores(query, key, causal, mask, scale)[0])[0]
@@ -124,7 +129,7 @@ def dropped_attention_backward(
 
 class _Dropped(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, seed: Tensor, site: int, chance: float, *operands: Any) -> Tensor:
+    def forward(ctx: Any, seed: Tensor, site: int | None, chance: float, *operands: Any) -> Tensor:
         query, key, value, causal, mask, scale = operands
         results = dropped_attention(seed, site, chance, *operands)
         ctx.save_for_backward(query, key, value, mask, *results)
@@ -140,7 +145,7 @@ class _Dropped(torch.autograd.Function):
         return None, None, None, *grads, None, None, None
 
 
-def _is_usual(query: Tensor, key: Tensor, value: Tensor, mask: Any, causal: bool, grouped: bool) -> bool:
+def _is_usual(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, grouped: bool) -> bool:
     """Torch's own function takes every other call, and refuses those that are wrong."""
     if query.dim() != 4 or key.dim() != 4 or key.shape != value.shape or not query.numel() or not key.numel():
         return False
@@ -160,7 +165,6 @@ def _as_autocast_would(x: Tensor) -> Tensor:
     return x.to(torch.get_autocast_dtype("cpu")) if x.is_floating_point() and x.dtype != torch.float64 else x
 
 
-@functools.wraps(_TORCHS)
 def _attention(
     query: Tensor,
     key: Tensor,
@@ -170,35 +174,45 @@ def _attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> Tensor:
-    args = query, key, value, attn_mask, dropout_p, is_causal
-    options: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
-    recorder: Any = next((mode for mode in active_modes() if hasattr(mode, "random_key")), None)
-    if recorder is None or recorder.in_order or not 0 < dropout_p < 1:
-        return _TORCHS(*args, **options)
-    if has_torch_function(args[:4]):
-        return handle_torch_function(_attention, args[:4], *args, **options)
+) -> Tensor | None:
+    """None leaves the call to torch."""
+    source = random_source()
+    if source is None or not isinstance(dropout_p, float) or not 0 < dropout_p < 1 or not query.is_cpu:
+        return None
+    if in_a_transform():  # `torch.func` has no rules for `_Dropped`.
+        return None
     if torch.is_autocast_enabled("cpu"):
-        narrow = map_leaves(_as_autocast_would, args, Tensor)
-        with torch.autocast("cpu", enabled=False):
-            return _attention(*narrow, **options)
-    if not query.is_cpu or not _is_usual(*args[:4], is_causal, enable_gqa):
-        return _TORCHS(*args, **options)
+        query, key, value, attn_mask = map_leaves(_as_autocast_would, (query, key, value, attn_mask), Tensor)
+    if not _is_usual(query, key, value, attn_mask, is_causal, enable_gqa):
+        return None
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.where(attn_mask, query.new_zeros(()), -torch.inf)
     scale = query.shape[-1] ** -0.5 if scale is None else float(scale)
-    draw = recorder.random_key(), recorder.new_site(), float(dropout_p)
-    return _Dropped.apply(*draw, query, key, value, bool(is_causal), attn_mask, scale)
+    draw: tuple[Tensor, int | None]
+    if source.in_order:
+        draw = query.new_empty((*query.shape[:3], key.shape[2]), dtype=torch.bool).bernoulli_(1 - dropout_p), None
+    else:
+        draw = source.random_key(), source.new_site()
+    with torch.autocast("cpu", enabled=False):
+        return _Dropped.apply(*draw, dropout_p, query, key, value, bool(is_causal), attn_mask, scale)
 
 
-@contextmanager
-def attention_as_one_op() -> Iterator[None]:
-    """A function mode would miss the calls within `MultiheadAttention` and a checkpoint's second pass."""
-    theirs = functional.scaled_dot_product_attention is _TORCHS
-    if theirs:
-        functional.scaled_dot_product_attention = _attention
-    try:
-        yield
-    finally:
-        if theirs:
-            functional.scaled_dot_product_attention = _TORCHS
+class AttentionAsOneOp(TorchFunctionMode):
+    """Catches attention with dropout before torch takes it apart, which no dispatch mode can."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: Collection[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        # A subclass of `Tensor` with a `__torch_function__` must see the call as it was made.
+        if all(kind is Tensor for kind in types):
+            if func in _CALLERS:
+                with self:
+                    return run_body(func, args, kwargs)
+            if func is _TORCHS and (result := _attention(*args, **kwargs)) is not None:
+                return result
+        return func(*args, **kwargs)

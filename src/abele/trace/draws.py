@@ -9,10 +9,10 @@ from torch import Tensor
 
 from abele.ir.trees import leaves
 from abele.torch_compat.generator import is_marked, start_marked_stream
-from abele.torch_compat.modes import DispatchMode, active_modes, no_function_modes, no_modes
+from abele.torch_compat.modes import DispatchMode, no_function_modes, no_modes
 from abele.torch_compat.schemas import OpOverload, named_arguments, pure_form, written_arguments
 from abele.trace.memory import on_copies
-from abele.trace.random import GENERATOR_LOCK, mix, seeded
+from abele.trace.random import GENERATOR_LOCK, mix, random_source, seeded
 from abele.trace.rewrites import REWRITES
 
 
@@ -36,7 +36,7 @@ class Region:
     """A loop or a branch. Its bodies have sites of their own, so that it is all one how often each of them runs."""
 
     def __init__(self) -> None:
-        self._source = next((mode for mode in active_modes() if hasattr(mode, "random_key")), None)
+        self._source = random_source()
         self._seed = next_site() if self._source else 0
 
     def body(self, number: int = 0, trip: Tensor | None = None) -> AbstractContextManager[None]:

@@ -6,7 +6,7 @@ The key is `[seed, count]`, where `count` goes up once a micro-batch. A *site* t
 import math
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -94,6 +94,23 @@ def seeded(key: torch.Tensor, site: int, op: Any, /, *args: Any, **kwargs: Any) 
             generator.set_state(state)
 
 
+class RandomSource(Protocol):
+    """A dispatch mode that gives random ops their numbers."""
+
+    #: Whether it draws from torch's generator, as eager PyTorch does, and not by the key.
+    in_order: bool
+
+    def random_key(self) -> torch.Tensor: ...
+
+    def new_site(self) -> int: ...
+
+
+def random_source() -> RandomSource | None:
+    return next((mode for mode in active_modes() if hasattr(mode, "random_key")), None)
+
+
 def random_key() -> torch.Tensor:
     """The key of the routine that is being traced."""
-    return next(mode for mode in active_modes() if hasattr(mode, "random_key")).random_key()
+    source = random_source()
+    assert source, "random_key is for use within a trace"
+    return source.random_key()

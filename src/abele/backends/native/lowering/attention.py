@@ -52,9 +52,12 @@ class _Attention:
     def _for_each_head(self, x: Tensor) -> Tensor:
         return view(x, (self.batch, self.heads, *x.shape[2:]), lambda i: [i[0], i[1] // self.group, *i[2:]])
 
-    def dropping(self, key: Tensor, site: int, chance: float) -> "_Attention":
-        drawn = RULES[uniform](TensorSpec(self.shape, torch.float32), key, site, self.shape)
-        self.operands[-1] = pointwise(lambda u: (u < 1 - chance).to(torch.float32) * (1 / (1 - chance)), drawn)
+    def dropping(self, key: Tensor, site: int | None, chance: float) -> "_Attention":
+        kept = key
+        if site is not None:
+            drawn = RULES[uniform](TensorSpec(self.shape, torch.float32), key, site, self.shape)
+            kept = pointwise(lambda u: u < 1 - chance, drawn, dtype=torch.bool)
+        self.operands[-1] = pointwise(lambda k: k.to(torch.float32) * (1 / (1 - chance)), kept, dtype=torch.float32)
         return self
 
     def _kernel(self, function: str, rows: int, last: int, products: int, **rest: Any) -> list[Tensor]:
@@ -140,12 +143,18 @@ def _attention_backward(
 
 
 @lowers(dropped_attention)
-def _dropped(outs: list[TensorSpec], key: Tensor, site: int, chance: float, *operands: Any) -> list[Tensor]:
+def _dropped(outs: list[TensorSpec], key: Tensor, site: int | None, chance: float, *operands: Any) -> list[Tensor]:
     return _Attention(*operands).dropping(key, site, chance).forward()
 
 
 @lowers(dropped_attention_backward)
 def _dropped_backward(
-    outs: list[TensorSpec], grad: Tensor, results: list[Tensor], key: Tensor, site: int, chance: float, *operands: Any
+    outs: list[TensorSpec],
+    grad: Tensor,
+    results: list[Tensor],
+    key: Tensor,
+    site: int | None,
+    chance: float,
+    *operands: Any,
 ) -> list[Tensor]:
     return _Attention(*operands).dropping(key, site, chance).backward(grad, *results)
