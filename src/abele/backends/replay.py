@@ -14,7 +14,7 @@ from abele.backends.interface import Backend, Binding, Options, Unbound
 from abele.backends.interpreter import Interpreter
 from abele.ir import Routine, TensorSpec, constant, spec_of
 from abele.ir.program import Program
-from abele.ir.trees import leaves, map_leaves
+from abele.ir.trees import Args, Kwargs, leaves, map_leaves
 from abele.ops.formats import round_weights
 from abele.ops.parts import write_part
 from abele.torch_compat import cpu_attention
@@ -22,7 +22,7 @@ from abele.torch_compat.schemas import OpOverload, fast_call
 from abele.trace.attention import attention, attention_backward
 
 aten = torch.ops.aten
-Choice = Callable[[fx.Node], Callable[..., Any]]
+Choice = Callable[[fx.Node], Callable[..., object]]
 _HALVES = (torch.float16, torch.bfloat16)
 #: On a CPU these run many times slower in half precision than in float32.
 _SLOW_IN_HALF = {
@@ -69,7 +69,7 @@ def kernel_for(node: fx.Node, within: Choice | None = None) -> Callable[..., Any
     `within` chooses for the nodes of its bodies.
     """
     op: Any = node.target
-    arguments: Any = node.args
+    arguments: Args = node.args
     routines = {position: arg for position, arg in enumerate(arguments) if isinstance(arg, Routine)}
     if bodies := {position: as_function(body, within or kernel_for) for position, body in routines.items()}:
         return lambda *args, **kwargs: op.run(*itertools.starmap(bodies.get, enumerate(args)), **kwargs)
@@ -79,7 +79,7 @@ def kernel_for(node: fx.Node, within: Choice | None = None) -> Callable[..., Any
         return call
     slow, spec = is_slow(op, {getattr(spec, "dtype", None) for spec in specs}), spec_of(node)
 
-    def in_half(*args: Any, **kwargs: Any) -> Any:
+    def in_half(*args: torch.Tensor, **kwargs: object) -> object:
         if not slow or args[0].is_cuda:
             try:
                 return call(*args, **kwargs)
@@ -91,7 +91,7 @@ def kernel_for(node: fx.Node, within: Choice | None = None) -> Callable[..., Any
     return in_half
 
 
-def run_node(node: fx.Node, args: Any, kwargs: Any) -> Any:
+def run_node(node: fx.Node, args: Args, kwargs: Kwargs) -> object:
     return args[0] if node.target is constant else kernel_for(node)(*args, **kwargs)
 
 

@@ -33,7 +33,7 @@ class Primitive:
     def __name__(self) -> str:
         return self.name
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         for mode in active_modes():
             if hasattr(mode, "record_primitive"):
                 return mode.record_primitive(self, args, kwargs)
@@ -50,7 +50,7 @@ def primitive(
     keeps: bool = True,
     only_raises: bool = False,
     computes: bool = False,
-) -> Callable[[Callable[..., Any]], Primitive]:
+) -> Callable[[Callable[..., object]], Primitive]:
     """Register a function as a primitive, under its own name. Without `infer`, shapes come from running it."""
 
     def register(run: Callable[..., object]) -> Primitive:

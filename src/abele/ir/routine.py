@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import fx
 
 from abele.ir.primitive import Primitive, primitive
+from abele.ir.trees import Args, Kwargs
 
 #: The slot of the random stream, int64 `[seed, count]`. A routine that draws numbers reads it and adds 1 to `count`.
 RANDOM_KEY = "abele/random"
@@ -30,6 +31,12 @@ class TensorSpec(NamedTuple):
         return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
 
 
+#: Of a node's results: None where there is no tensor, and a list where `getitem` nodes pick them apart.
+Specs = TensorSpec | Sequence["Specs"] | None
+#: Gives a node's value from those of its arguments.
+Apply = Callable[[fx.Node, Args, Kwargs], object]
+
+
 @primitive(TensorSpec.of)
 def constant(value: torch.Tensor) -> torch.Tensor:
     """A tensor that is fixed while compiling."""
@@ -43,7 +50,7 @@ def spec_of(node: fx.Node) -> Any:
 
 def bodies(node: fx.Node) -> list["Routine"]:
     """The routines that a loop or a branch calls."""
-    arguments: Any = (*node.args, *node.kwargs.values())
+    arguments: Args = (*node.args, *node.kwargs.values())
     return [argument for argument in arguments if isinstance(argument, Routine)]
 
 
@@ -73,7 +80,16 @@ def ancestors(starts: Iterable[fx.Node], passable: Callable[[fx.Node], bool] = l
     return found
 
 
-def call(node: fx.Node, args: Any, kwargs: Any) -> Any:
+def emit(
+    graph: fx.Graph, origin: fx.Node, target: Callable[..., object], spec: Specs, /, *args: Any, **kwargs: Any
+) -> fx.Node:
+    """A new node, which has the user's line of `origin`."""
+    node = graph.create_node("call_function", target, args, kwargs, name=target.__name__.split(".")[0].strip("_"))
+    node.meta.update(spec=spec, line=origin.meta.get("line"))
+    return node
+
+
+def call(node: fx.Node, args: Args, kwargs: Kwargs) -> object:
     """Within a trace, this records the node again."""
     return args[0] if node.target is constant else node.target(*args, **kwargs)  # type: ignore[operator]
 
@@ -81,7 +97,7 @@ def call(node: fx.Node, args: Any, kwargs: Any) -> Any:
 def interpret(
     nodes: Iterable[fx.Node],
     values: dict[fx.Node, Any],
-    apply: Callable[[fx.Node, Any, Any], Any] = call,
+    apply: Apply = call,
     keep: Container[fx.Node] | None = None,
 ) -> dict[fx.Node, Any]:
     """Add to `values` what `apply` gives for each call among the nodes. Given what to `keep`, drop the rest early."""
@@ -92,14 +108,15 @@ def interpret(
         else {source: node for node in calls for source in node.all_input_nodes if source not in keep}
     )
     for node in calls:
-        values[node] = apply(node, *fx.map_arg((node.args, node.kwargs), values.__getitem__))
+        args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+        values[node] = apply(node, args, cast(Kwargs, kwargs))
         for source in node.all_input_nodes if last_use else ():
             if last_use.get(source) is node:
                 del values[source]
     return values
 
 
-def evaluate(goals: Sequence[fx.Node], read: Callable[[fx.Node], Any] | None = None) -> list[Any]:
+def evaluate(goals: Sequence[fx.Node], read: Callable[[fx.Node], torch.Tensor] | None = None) -> list[torch.Tensor]:
     """The real values of some nodes. `read` gives those of placeholders."""
     needed = ancestors(goals)
     nodes = [node for graph in dict.fromkeys(goal.graph for goal in goals) for node in graph.nodes if node in needed]

@@ -1,7 +1,12 @@
 """The arguments and results of ops, which are lists, tuples and dicts of any depth."""
 
 from collections.abc import Callable
+from types import UnionType
 from typing import Any
+
+#: The arguments of a call, whatever they are.
+Args = tuple[object, ...]
+Kwargs = dict[str, object]
 
 
 def _is_branch(tree: object) -> bool:
@@ -9,7 +14,7 @@ def _is_branch(tree: object) -> bool:
     return isinstance(tree, list | dict) or (isinstance(tree, tuple) and not hasattr(tree, "_fields"))
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any, kind: Any = object) -> Any:
+def map_leaves(function: Callable[[Any], Any], tree: Any, kind: type | UnionType = object) -> Any:
     """The same tree, with `function` applied to each leaf of this kind."""
     if not _is_branch(tree):
         return function(tree) if isinstance(tree, kind) else tree
@@ -19,8 +24,8 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, kind: Any = object) ->
     return items if isinstance(tree, list) else tuple(items)
 
 
-def leaves(tree: Any, kind: Any = object) -> list[Any]:
+def leaves(tree: object, kind: type | UnionType = object) -> list[Any]:
     """Those of this kind, in order, and never `None`."""
-    found: list[Any] = []
+    found: list[object] = []
     map_leaves(found.append, tree, kind)
     return [leaf for leaf in found if leaf is not None]

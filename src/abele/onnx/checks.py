@@ -1,7 +1,7 @@
 """Checks that many rules make, and the notation of PopART's messages."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable
+from typing import Literal, TypeVar
 
 import torch
 from onnx import TensorProto
@@ -10,6 +10,13 @@ from abele.errors import AbeleError
 from abele.onnx.files import onnx_dtype
 from abele.onnx.registry import Verbatim
 
+#: An input that is known while compiling. A model may give one number as a scalar or as a tensor of one element.
+StaticInt = int | list[int]
+StaticFloat = float | list[float]
+#: What is wrong with a node, or else something false.
+Complaint = str | Literal[False] | None
+_Number = TypeVar("_Number", int, float)
+_Choice = TypeVar("_Choice")
 FROM_THE_SOURCE = "Use the model as it was before ONNX Runtime's tools rewrote it, or register a custom op."
 
 
@@ -36,19 +43,19 @@ def axis_of(axis: int, rank: int) -> int:
     return axis % rank
 
 
-def axes_of(axes: int | Sequence[int], rank: int) -> list[int]:
+def axes_of(axes: StaticInt | tuple[int, ...], rank: int) -> list[int]:
     result = [axis_of(axis, rank) for axis in listed(axes)]
     if len(set(result)) < len(result):
         raise AbeleError(f"The axes {axes} name one dimension twice.")
     return result
 
 
-def listed(value: Any) -> list[Any]:
+def listed(value: _Number | list[_Number] | tuple[_Number, ...]) -> list[_Number]:
     """A static input as a list, although the model gave a scalar."""
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def scalar(value: Any) -> Any:
+def scalar(value: _Number | list[_Number]) -> _Number:
     """A static input as a number, although the model gave a tensor of one element."""
     while isinstance(value, list):
         if len(value) != 1:
@@ -57,7 +64,7 @@ def scalar(value: Any) -> Any:
     return value
 
 
-def one_of(attribute: str, value: Any, choices: Iterable[Any]) -> Any:
+def one_of(attribute: str, value: _Choice, choices: Iterable[_Choice]) -> _Choice:
     if value not in choices:
         raise AbeleError(f"Unsupported value '{value}' for attribute '{attribute}'. Acceptable values are {[*choices]}")
     return value

@@ -213,7 +213,7 @@ class NodeContext:
         with untraced():
             return None if known is None else known.tolist()
 
-    def constant(self, values: Any, dtype: torch.dtype) -> torch.Tensor:
+    def constant(self, values: object, dtype: torch.dtype) -> torch.Tensor:
         with untraced():
             return self.run.constant(torch.tensor(values, dtype=dtype))
 

@@ -133,7 +133,9 @@ class Parser:
         self.bodies: dict[tuple, Graph] = {}
         self.depth = self.count = 0
 
-    def graph(self, proto: onnx.GraphProto, opsets: Mapping[str, int], bound: Mapping[str, Any] | None = None) -> Graph:
+    def graph(
+        self, proto: onnx.GraphProto, opsets: Mapping[str, int], bound: Mapping[str, AttributeProto] | None = None
+    ) -> Graph:
         # Torch has no integers of four bits. Those that are only dequantized can be held in bytes.
         used = {name for node in proto.node if node.op_type not in _DEQUANTIZING for name in node.input}
         initializers = {t.name: to_tensor(t, self.folder, widen=t.name not in used) for t in proto.initializer}
@@ -156,7 +158,9 @@ class Parser:
             raise AbeleError(f"Function '{proto.name}' uses the tensor '{body.captures[0]}', which it does not define.")
         return body
 
-    def node(self, proto: onnx.NodeProto, opsets: Mapping[str, int], bound: Mapping[str, Any] | None = None) -> Node:
+    def node(
+        self, proto: onnx.NodeProto, opsets: Mapping[str, int], bound: Mapping[str, AttributeProto] | None = None
+    ) -> Node:
         domain = canonical(proto.domain)
         if domain == ONNX and ONNX not in opsets:
             raise AbeleError(f"Node '{proto.name}' ({proto.op_type}) has no meaning: the model names no ONNX opset.")
@@ -178,7 +182,11 @@ class Parser:
         return node
 
     def _nodes(
-        self, name: str, protos: Sequence[onnx.NodeProto], opsets: Mapping[str, int], bound: Mapping[str, Any]
+        self,
+        name: str,
+        protos: Sequence[onnx.NodeProto],
+        opsets: Mapping[str, int],
+        bound: Mapping[str, AttributeProto],
     ) -> list[Node]:
         self.depth += 1
         self.count += len(protos)
@@ -187,7 +195,13 @@ class Parser:
         self.depth -= 1
         return nodes
 
-    def _attribute(self, node: Node, attribute: AttributeProto, opsets: Mapping[str, int], bound: Any) -> Any:
+    def _attribute(
+        self,
+        node: Node,
+        attribute: AttributeProto,
+        opsets: Mapping[str, int],
+        bound: Mapping[str, AttributeProto] | None,
+    ) -> object:
         match attribute.type:
             case AttributeProto.GRAPH:
                 return self.graph(attribute.g, opsets, bound)

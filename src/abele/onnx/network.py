@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import onnx
 import torch
@@ -182,10 +182,10 @@ def _size(name: str, size: int | str | None, symbols: Mapping[str, int]) -> int:
 def infer_node(
     proto: onnx.NodeProto,
     opsets: Mapping[str, int],
-    known: Mapping[str, Any],
+    known: Mapping[str, TensorSpec | torch.Tensor],
     functions: Iterable[onnx.FunctionProto] = (),
     settings: Settings = Settings(),  # noqa: B008 (it is frozen)
-) -> list[Any]:
+) -> list[TensorSpec | torch.Tensor | None]:
     """The `TensorSpec` of each output of one node, or its value where that is constant. `known` is in the same form."""
     node = Parser(functions).node(proto, {canonical(domain): version for domain, version in opsets.items()})
     if missing := [name for name in node.reads if known.get(name) is None]:
@@ -219,7 +219,7 @@ def call_op(
     name: str,
     version: int,
     inputs: Sequence[torch.Tensor],
-    attributes: Mapping[str, Any],
+    attributes: Mapping[str, object],
     outputs: int = 1,
     settings: Settings = Settings(),  # noqa: B008 (it is frozen)
 ) -> list[torch.Tensor]:

@@ -19,7 +19,7 @@ GUESTS = frozenset({"LayerNormalization", "SimplifiedLayerNormalization", "Image
 #: The newest opset that PopART knew. Up to it, PopART's meaning of an op wins where that differs from ONNX's.
 LAST_POPART_OPSET = 11
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 class Verbatim(AbeleError):
@@ -38,7 +38,7 @@ class Rule:
     inputs: tuple[str, ...]
     keywords: frozenset[str]
     #: What each input or attribute is if the node leaves it out. The others are required.
-    defaults: Mapping[str, Any]
+    defaults: Mapping[str, object]
     #: Whether it takes any number of inputs after those that it names.
     variadic: bool
     #: Whether it takes attributes that it does not name, to hand them to another op.

@@ -1,6 +1,6 @@
 """uint16, uint32 and uint64, for which torch has few kernels. Rules compute on a wider signed type instead."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -17,7 +17,7 @@ _ORDERED = frozenset(
 )
 
 
-def is_awkward(value: Any) -> bool:
+def is_awkward(value: object) -> TypeGuard[torch.Tensor]:
     return isinstance(value, torch.Tensor) and value.dtype in _WIDER
 
 

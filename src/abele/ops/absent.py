@@ -5,12 +5,14 @@ A loop or a branch is differentiated before it is known which of its results the
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, fx
 
 from abele.ir import Routine, TensorSpec, has_effect, spec_of
+from abele.ir.routine import emit
+from abele.torch_compat.schemas import OpOverload
 from abele.trace.api import current_recorder
 
 aten = torch.ops.aten
@@ -20,9 +22,11 @@ _GATE = "gate"
 _Key = TypeVar("_Key")
 
 
-def _emit(graph: fx.Graph, origin: fx.Node, target: Any, spec: TensorSpec, /, *args: Any, **kwargs: Any) -> fx.Node:
-    node = graph.call_function(target, args, kwargs)
-    node.meta.update(spec=spec, line=origin.meta.get("line"), known=not node.all_input_nodes)
+def _emit(
+    graph: fx.Graph, origin: fx.Node, target: OpOverload, spec: TensorSpec, /, *args: object, **kwargs: object
+) -> fx.Node:
+    node = emit(graph, origin, target, spec, *args, **kwargs)
+    node.meta["known"] = not node.all_input_nodes
     return node
 
 
@@ -77,7 +81,7 @@ def _presence(
     #: For each node of the backward pass: its flag, or None if it is always there.
     flags: dict[fx.Node, fx.Node | None] = dict.fromkeys(seeds)
 
-    def joined(op: object, nodes: Iterable[fx.Node | None]) -> fx.Node:
+    def joined(op: OpOverload, nodes: Iterable[fx.Node | None]) -> fx.Node:
         first, *others = dict.fromkeys(filter(None, nodes))
         for other in others:
             first = _emit(graph, first, op, FLAG, first, other)

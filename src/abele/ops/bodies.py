@@ -8,7 +8,6 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import fx
@@ -16,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from abele.errors import ChangesTrained, Untraceable
 from abele.ir import Routine, TensorSpec, ancestors, has_effect, shows
-from abele.ir.trees import map_leaves
+from abele.ir.trees import Args, Kwargs, map_leaves
 from abele.ops.absent import with_presence, without
 from abele.torch_compat.autograd import changes_a_leaf
 from abele.torch_compat.autograd_order import next_node_number, node_number
@@ -202,12 +201,14 @@ class _Scope(TorchFunctionMode):
                 raise ChangesTrained from error
             raise
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         if _scope.get() is self:
             args, kwargs = map_leaves(self.stand_in, (args, kwargs), torch.Tensor)
         return func(*args, **(kwargs or {}))
 
-    def stand_in(self, value: Any) -> Any:
+    def stand_in(self, value: torch.Tensor) -> torch.Tensor:
         if not isinstance(value, torch.Tensor) or id(value) in self._leaves:
             return value
         with _scoped(None):
@@ -221,10 +222,9 @@ class _Scope(TorchFunctionMode):
 
     def leaks(self, results: Tensors) -> bool:
         """Whether the body's autograd graph leads outside."""
-        pending, seen = [result.grad_fn for result in results], {None}
+        pending, seen = [result.grad_fn for result in results], set()
         while pending:
-            node: Any = pending.pop()
-            if node not in seen:
+            if (node := pending.pop()) and node not in seen:
                 seen.add(node)
                 leaf = getattr(node, "variable", None)
                 if node_number(node) < self._first or (leaf is not None and id(leaf) not in self._leaves):

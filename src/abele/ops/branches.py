@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -10,6 +9,7 @@ from abele.errors import AbeleError, BranchesDiffer
 from abele.ir import Routine, primitive, spec_of
 from abele.ops.absent import or_zeros, present_if
 from abele.ops.bodies import Body, as_function, assemble, local, record_body, snapshot
+from abele.torch_compat.autograd import Context
 from abele.trace import inline
 from abele.trace.api import current_recorder
 from abele.trace.draws import Region
@@ -126,7 +126,9 @@ class _Choice:
 
 class _Cond(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, choice: _Choice, predicate: torch.Tensor, *trained: torch.Tensor) -> Any:
+    def forward(
+        ctx: Context, choice: _Choice, predicate: torch.Tensor, *trained: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.choice, ctx.predicate = choice, predicate
         ctx.operands = [snapshot(tensor) for tensor in choice.captured]
@@ -137,5 +139,5 @@ class _Cond(torch.autograd.Function):
         return tuple(results[:count])
 
     @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
+    def backward(ctx: Context, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         return None, None, *ctx.choice.backward(ctx.predicate, ctx.operands, grads)

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
@@ -22,6 +22,7 @@ from abele.ops.host import as_specs, as_tensors, call_on_copies, check_results, 
 from abele.ops.updates import assign, is_state, upcoming
 from abele.run.environment import op_files
 from abele.spelling import meant
+from abele.torch_compat.autograd import Context
 from abele.trace import is_tracing, trace, untraced, user_line
 
 Tensors = list[torch.Tensor]
@@ -44,8 +45,8 @@ def _set_apart(value: torch.Tensor | str) -> Iterator[None]:
 @dataclass(frozen=True)
 class CustomOp:
     key: Key
-    forward: Callable[..., Any]
-    gradient: Callable[..., Any] | None
+    forward: Callable[..., object]
+    gradient: Callable[..., object] | None
     #: Whether it is machine code, which a trace cannot look into; or Abele's own, which it always can.
     compiled: bool = False
     built_in: bool = False
@@ -265,7 +266,7 @@ def call_custom_op(
     domain: str,
     name: str,
     version: int,
-    attributes: dict[str, Any],
+    attributes: dict[str, object],
     count: int | None,
     tensors: Tensors,
     specs: list[TensorSpec] | None,
@@ -289,14 +290,16 @@ def call_custom_op(
 
 
 @primitive(lambda *args: as_specs(args[6]), effect=True)
-def call_custom_op_on_state(*args: Any) -> Tensors:
+def call_custom_op_on_state(*args: object) -> Tensors:
     """The same, kept even if its results are not used: then it is there to change the state, and must say so."""
     return call_custom_op.run(*args)
 
 
 class _Apply(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, op: CustomOp, attributes: dict[str, Any], compiles: bool, *inputs: torch.Tensor) -> Any:
+    def forward(
+        ctx: Context, op: CustomOp, attributes: dict[str, object], compiles: bool, *inputs: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
         results = _record(op, attributes, None, list(inputs), compiles)
         ctx.op, ctx.attributes, ctx.count, ctx.outputs = op, attributes, len(inputs), len(results) - len(op.updates)
         ctx.save_for_backward(*inputs, *results[: ctx.outputs])
@@ -304,7 +307,7 @@ class _Apply(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
+    def backward(ctx: Context, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         if ctx.op.gradient is None:
             raise AbeleError(
                 f"Training needs the gradient of {ctx.op}, which was registered without one. "

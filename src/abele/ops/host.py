@@ -1,13 +1,14 @@
 """Calls from a compiled step to Python code, on real CPU tensors."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from abele.errors import AbeleError, NotFinite
 from abele.ir import TensorSpec, primitive
 from abele.ops.bodies import local
+from abele.torch_compat.autograd import Context
 from abele.trace import constant_value, is_tracing, untraced
 
 Tensors = list[torch.Tensor]
@@ -52,9 +53,9 @@ def _copy(tensor: torch.Tensor, device: torch.device | None) -> torch.Tensor:
     return tensor.to(device, copy=True, memory_format=torch.contiguous_format)
 
 
-def as_tensors(results: Any, name: str) -> Tensors:
+def as_tensors(results: object, name: str) -> Tensors:
     """What a user's function returned, as a list."""
-    listed = list(results) if isinstance(results, list | tuple) else [] if results is None else [results]
+    listed: list[Any] = list(results) if isinstance(results, list | tuple) else [] if results is None else [results]
     for result in listed:
         if not isinstance(result, torch.Tensor):
             raise AbeleError(f"{name} must return a tensor or a list of tensors, but gave a {type(result).__name__}.")
@@ -85,7 +86,7 @@ def check_results(results: Tensors, specs: Sequence[TensorSpec] | None, name: st
     return results
 
 
-def as_specs(pairs: Sequence[Any]) -> list[TensorSpec]:
+def as_specs(pairs: Sequence[tuple[Sequence[int], torch.dtype]]) -> list[TensorSpec]:
     """Specs that have been the argument of a node, where they are only pairs."""
     return [TensorSpec(tuple(shape), dtype) for shape, dtype in pairs]
 
@@ -97,13 +98,15 @@ def call_host(function: Callable[..., object], tensors: Tensors, name: str, spec
 
 class _HostCall(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, function: Callable[..., Any], name: str, *tensors: torch.Tensor) -> Any:
+    def forward(
+        ctx: Context, function: Callable[..., object], name: str, *tensors: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
         ctx.label = name
         specs = probe(lambda trial: call_on_copies(function, trial, name), tensors) if is_tracing() else None
         return tuple(call_host(function, list(tensors), name, specs))
 
     @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
+    def backward(ctx: Context, *grads: torch.Tensor) -> NoReturn:
         raise AbeleError(
             f"The loss depends on trained weights through {ctx.label}, which runs on the host and has no gradient. "
             "Detach its inputs, or make it a custom op with a gradient (abele.register_op)."

@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from types import UnionType
 from typing import Any
 
 import torch
@@ -81,7 +82,11 @@ def functions(domain: str, name: str, version: int) -> tuple[Function | None, Fu
     namespace = getattr(torch.ops, _NAMESPACE)
     forward_op, gradient_op = (getattr(namespace, f"{part}_{suffix}", None) for part in ("forward", "gradient"))
 
-    def call(op: Any, tensors: list[Any], attributes: Mapping[str, Any]) -> list[torch.Tensor]:
+    def call(
+        op: Any,
+        tensors: list[list[torch.Tensor]],
+        attributes: Mapping[str, object],
+    ) -> list[torch.Tensor]:
         try:
             return op(*tensors, *_pack(attributes))
         except (RuntimeError, ValueError, IndexError) as error:
@@ -98,7 +103,7 @@ def functions(domain: str, name: str, version: int) -> tuple[Function | None, Fu
 
 def _pack(attributes: Mapping[str, object]) -> list[object]:
     """Names, a letter for each one's type, how many values each has, and all the values of each type."""
-    values: dict[str, list[Any]] = {"f": [], "i": [], "s": []}
+    values: dict[str, list[object]] = {"f": [], "i": [], "s": []}
     kinds, counts = "", []
     for name, value in attributes.items():
         items = list(value) if isinstance(value, list | tuple) else [value]
@@ -111,4 +116,4 @@ def _pack(attributes: Mapping[str, object]) -> list[object]:
     return [list(attributes), kinds, counts, *values.values()]
 
 
-_KINDS: dict[str, Any] = {"i": int, "f": int | float, "s": str}
+_KINDS: dict[str, type | UnionType] = {"i": int, "f": int | float, "s": str}

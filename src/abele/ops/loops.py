@@ -13,6 +13,7 @@ from abele.ir import RANDOM_KEY, Routine, TensorSpec, primitive, spec_of
 from abele.ops.absent import FLAG, or_zeros, present_if
 from abele.ops.bodies import Body, as_function, assemble, local, record_body, snapshot
 from abele.ops.host import as_specs
+from abele.torch_compat.autograd import Context
 from abele.trace import constant_value, inline, is_tracing
 from abele.trace.draws import Region, key_of_trip
 
@@ -209,7 +210,7 @@ class _Plan:
 
 class _Loop(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: _Plan, *tensors: torch.Tensor) -> Any:
+    def forward(ctx: Context, plan: _Plan, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         body = plan.body
         carried = [snapshot(x) for x in (*tensors[: plan.carried], *(body.captured[slot] for slot in body.changed))]
         fixed = [snapshot(body.captured[slot]) for slot in plan.fixed]
@@ -235,7 +236,7 @@ class _Loop(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *given: torch.Tensor | None) -> Any:
+    def backward(ctx: Context, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         plan: _Plan = ctx.plan
         routine, reached = plan.gradient_routine({index for index, grad in enumerate(given) if grad is not None})
         if ctx.history is None:

@@ -1,15 +1,15 @@
 """Writing a part of a tensor, at a cost that follows the part and not the tensor."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from abele.ir import TensorSpec, primitive
+from abele.torch_compat.schemas import OpOverload
 
 aten = torch.ops.aten
-Undo = list[Callable[[], Any]]
+Undo = list[Callable[[], object]]
 
 
 def _rows(x: Tensor, axis: int, index: Tensor, *_: object) -> Callable[[], object]:
@@ -34,7 +34,7 @@ def _whole(x: Tensor, *_: object) -> Callable[[], object]:
 
 #: For each op that changes a part of its first argument: its form in place, and a function that reads the part and
 #: gives the way to put it back. A bad index raises there, before anything is written. `None` replaces the whole.
-WRITERS: dict[Any, tuple[Any, Callable[..., Callable[[], Any]]]] = {
+WRITERS: dict[object, tuple[OpOverload, Callable[..., Callable[[], object]]]] = {
     aten.index_copy.default: (aten.index_copy_.default, _rows),
     aten.index_add.default: (aten.index_add_.default, _rows),
     aten.scatter.src: (aten.scatter_.src, _elements),
@@ -48,12 +48,12 @@ WRITERS: dict[Any, tuple[Any, Callable[..., Callable[[], Any]]]] = {
 @primitive(lambda x, *_, **__: TensorSpec.of(x))
 def write_part(
     x: Tensor,
-    view: Sequence[Any] | None,
+    view: tuple[Sequence[int], Sequence[int], int] | None,
     op: object,
     *args: object,
     own: bool = False,
     undo: Undo | None = None,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> Tensor:
     """`x` after `op(view of x, *args)` has replaced that view, which is a shape, strides and an offset.
 

@@ -1,6 +1,7 @@
 """Printing a tensor, and its gradient, from the middle of a compiled step."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from abele.errors import AbeleError
 from abele.ir import primitive
 from abele.ops.bodies import local
+from abele.torch_compat.autograd import Context
 from abele.trace.rehearsal import is_rehearsal
 
 _FLOAT_FORMATS = ("auto", "fixed", "scientific", "none")
@@ -35,7 +37,7 @@ class PrintStyle:
 
     def format(self, values: np.ndarray, prefix: str) -> str:
         digits = self.digits or None
-        formatters: dict[str, Any] = {
+        formatters: dict[str, Callable[..., str]] = {
             "fixed": partial(np.format_float_positional, precision=digits, unique=not digits),
             "scientific": partial(np.format_float_scientific, precision=digits, unique=not digits),
             "none": str,
@@ -76,14 +78,16 @@ def print_values(x: torch.Tensor, title: str, style: dict[str, Any]) -> list[tor
 
 class _Print(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, title: str, style: dict[str, Any], own: bool, gradient: bool) -> Any:
+    def forward(
+        ctx: Context, x: torch.Tensor, title: str, style: dict[str, object], own: bool, gradient: bool
+    ) -> torch.Tensor:
         ctx.title, ctx.style, ctx.gradient = f"{title}_gradient".lstrip("_"), style, gradient
         if own:
             print_values(x, title, style)
         return x.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Context, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
         if ctx.gradient:
             print_values(grad, ctx.title, ctx.style)
         return grad, None, None, None, None

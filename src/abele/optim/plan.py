@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -168,7 +168,9 @@ class Plan:
                 value = (torch.view_as_complex(value.contiguous()) if old.is_complex() else value).to(old.dtype)
             return slot, value if due is None else torch.where(due, value, old)
 
-        def stepped(cohort: Cohort, c: Tensors, weight: Tensor, total: Tensor, factor: Tensor, *old: Tensor) -> Any:
+        def stepped(
+            cohort: Cohort, c: Tensors, weight: Tensor, total: Tensor, factor: Tensor, *old: Tensor
+        ) -> tuple[Tensor, ...]:
             dtype = c["unscale"].dtype
             gradient = real(total).to(dtype) * factor.to(dtype)
             state = {kind: real(value).to(dtype) for kind, value in zip(cohort.kinds, old, strict=True)}

@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from abele.errors import AbeleError
 from abele.ir import Grouping, TensorSpec, primitive
+from abele.torch_compat.autograd import Context
 from abele.trace.rehearsal import is_rehearsal
 
 #: The slot that holds a replica's number among those of all processes.
@@ -62,12 +62,12 @@ def exchange(x: Tensor, count: int) -> Tensor:
 
 class _Exchange(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, count: int, index: Tensor) -> Tensor:
+    def forward(ctx: Context, x: Tensor, count: int, index: Tensor) -> Tensor:
         ctx.count, ctx.index = count, index
         return exchange(x, count)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Context, *gradients: Tensor) -> tuple[Tensor, None, None]:
         return exchange(gradients[0], ctx.count).sum(0).index_select(0, ctx.index.view(1))[0], None, None
 
 
@@ -120,12 +120,12 @@ def join(x: Tensor, grouping: Grouping) -> Tensor:
 
 class _Split(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, shards: Tensor, grouping: Grouping) -> Tensor:
+    def forward(ctx: Context, shards: Tensor, grouping: Grouping) -> Tensor:
         ctx.place, ctx.grouping = (replica_count(), replica_index()), grouping
         return _own_row(shards, grouping).clone()
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Context, *gradients: Tensor) -> tuple[Tensor, None]:
         with replicas(*ctx.place):
             return all_gather(gradients[0], ctx.grouping), None
 

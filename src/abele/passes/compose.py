@@ -1,8 +1,7 @@
 """Making routines from others, without tracing them again."""
 
 import dataclasses
-from collections.abc import Callable, Container, Iterator, Mapping
-from typing import Any
+from collections.abc import Container, Iterator, Mapping
 
 from torch import fx
 
@@ -16,13 +15,6 @@ def renamed(routine: Routine, writes: Mapping[str, str], reads: Mapping[str, str
         reads=tuple((reads or {}).get(slot, slot) for slot in routine.reads),
         writes=tuple(writes.get(slot, slot) for slot in routine.writes),
     )
-
-
-def emit(graph: fx.Graph, origin: fx.Node, target: Callable[..., Any], spec: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A new node, which has the user's line of `origin`."""
-    node = graph.create_node("call_function", target, args, kwargs, name=target.__name__.split(".")[0].strip("_"))
-    node.meta.update(spec=spec, line=origin.meta.get("line"))
-    return node
 
 
 def chain(name: str, routines: list[Routine], passing: Container[str]) -> Routine:

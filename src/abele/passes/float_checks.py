@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import fx
@@ -14,14 +14,15 @@ from abele.backends.interpreter import store
 from abele.errors import AbeleError
 from abele.ir import Routine, Tensors, TensorSpec, spec_of
 from abele.ir.program import Run, Work
+from abele.ir.routine import emit
 from abele.ir.step import GRADIENT
-from abele.ir.trees import leaves
+from abele.ir.trees import Args, Kwargs, leaves
 from abele.ops.host import finite
-from abele.passes.compose import emit
 from abele.passes.draft import Draft
 from abele.torch_compat.modes import DispatchMode
-from abele.torch_compat.schemas import written_arguments
+from abele.torch_compat.schemas import OpOverload, written_arguments
 
+_Result = TypeVar("_Result")
 aten = torch.ops.aten
 _COMPARISONS = {"gt", "ge", "lt", "le", "eq", "ne"}
 #: A NaN or an infinity anywhere in an operand of these leaves one in the result.
@@ -96,7 +97,7 @@ def _replayed(run: Run, draft: Draft) -> Work:
     return Work(routine.name, draft.named(call), list(routine.specs), run.refs)
 
 
-def _checked(function: Callable[..., Any], *arguments: Any) -> Any:
+def _checked(function: Callable[..., _Result], *arguments: object) -> _Result:
     with FloatChecks():
         return function(*arguments)
 
@@ -105,7 +106,9 @@ class FloatChecks(DispatchMode):
     """Checks each operation's results. NaNs and infinities that were given to it may pass through,
     except that a comparison, which would hide a NaN, refuses one."""
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         given, name = _floats((args, kwargs)), func.overloadpacket.__name__
         # The operands of an op that leaves them alone need a look only if its results are not all finite.
         before = _unusual(given) if name in _COMPARISONS or written_arguments(func) else None
@@ -124,7 +127,7 @@ class FloatChecks(DispatchMode):
         return result
 
 
-def _unusual(values: list[Any]) -> tuple[bool, bool]:
+def _unusual(values: list[float | torch.Tensor]) -> tuple[bool, bool]:
     """Whether there is a NaN, and an infinity. A finite sum rules both out in one pass."""
     suspects = [
         x for x in values if not math.isfinite(x if isinstance(x, float) else x.detach().sum(dtype=torch.float32))
@@ -132,11 +135,15 @@ def _unusual(values: list[Any]) -> tuple[bool, bool]:
     return _any(suspects, torch.isnan, math.isnan), _any(suspects, torch.isinf, math.isinf)
 
 
-def _floats(tree: Any) -> list[Any]:
+def _floats(tree: object) -> list[float | torch.Tensor]:
     return [x for x in leaves(tree, float | torch.Tensor) if isinstance(x, float) or x.is_floating_point()]
 
 
-def _any(values: list[Any], of_tensor: Callable[[Any], torch.Tensor], of_number: Callable[[Any], bool]) -> bool:
+def _any(
+    values: list[float | torch.Tensor],
+    of_tensor: Callable[[torch.Tensor], torch.Tensor],
+    of_number: Callable[[float], bool],
+) -> bool:
     return any(of_number(value) if isinstance(value, float) else of_tensor(value).any() for value in values)
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import fx
 
 from abele.ir import Primitive, Routine, spec_of
+from abele.ir.routine import emit
 from abele.ops.loops import run_loop
 from abele.ops.parts import WRITERS, write_part
-from abele.passes.compose import emit
 from abele.trace.memory import strided_read, strided_write
 
 aten = torch.ops.aten

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, fx
 
 from abele.ir import Routine, TensorSpec, bodies, spec_of
+from abele.ir.routine import emit
 from abele.ops.branches import run_branch
 from abele.ops.host import call_host, check
 from abele.ops.loops import run_loop
 from abele.passes.collectives import exchange
-from abele.passes.compose import all_nodes, emit
+from abele.passes.compose import all_nodes
 
 aten = torch.ops.aten
 _APART = (

@@ -10,11 +10,12 @@ from torch import fx
 
 from abele.errors import AbeleError
 from abele.ir import Routine, TensorSpec, bodies, constant, has_effect, spec_of
+from abele.ir.routine import emit
 from abele.ir.step import STATE
 from abele.ops.branches import run_branch
 from abele.ops.formats import FORMATS, round_rows, round_weights
 from abele.ops.loops import run_loop
-from abele.passes.compose import all_nodes, emit
+from abele.passes.compose import all_nodes
 from abele.passes.draft import Draft
 
 aten = torch.ops.aten

@@ -2,7 +2,7 @@
 
 import dataclasses
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -15,6 +15,9 @@ from abele.passes.draft import TALKS, Draft, Turn
 from abele.passes.lockstep import exchanges, in_lockstep
 from abele.torch_compat.optimizers import times_changed
 from abele.trace.draws import drawing
+
+if TYPE_CHECKING:
+    from abele.runtime.call import Call
 
 
 class TurnOver(Exception):
@@ -46,7 +49,7 @@ def _as_python(draft: Draft, replica: int) -> Work:
     step, own, device = draft.step, draft.state.replicas[replica], draft.device
     changing = {own[STATE + name].untyped_storage().data_ptr() for name in step.trained}
 
-    def run(given: Tensors, index: int, call: Any) -> Tensors:
+    def run(given: Tensors, index: int, call: "Call") -> Tensors:
         assert step.function
         if not call.python_turns:
             raise TurnOver

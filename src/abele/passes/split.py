@@ -2,15 +2,14 @@
 
 import operator
 from collections.abc import Container
-from typing import Any
 
 import torch
 from torch import fx
 
 from abele.errors import Untraceable
 from abele.ir import Routine, TensorSpec, ancestors, has_effect, spec_of
+from abele.ir.routine import emit
 from abele.ir.step import INPUT, OUTPUT
-from abele.passes.compose import emit
 from abele.trace.guards import guards_of
 
 aten = torch.ops.aten
@@ -84,7 +83,7 @@ def without_seeds(backward: Routine, missing: Container[str]) -> Routine:
     return routine
 
 
-def _go_without(node: Any, absent: list[fx.Node]) -> None:
+def _go_without(node: fx.Node, absent: list[fx.Node]) -> None:
     with node.graph.inserting_before(node):
         for source in absent:
             spec: TensorSpec = spec_of(source)

@@ -8,13 +8,15 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from abele.backends.interface import Event, Part
 from abele.errors import AbeleError
 from abele.runtime.settings import Settings
+
+_Model = TypeVar("_Model")
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,7 @@ def _rate(part: Part, seconds: float) -> str:
     return f"{amount / seconds / 1e9:.1f} {unit}" if amount and seconds else ""
 
 
-def _runner(model: Any) -> Any:
+def _runner(model: object) -> Any:
     """What `abele.compile` has made of a module or a method holds the compiled function."""
     runner = getattr(type(model), "_abele_compiled", None) or (model.__func__ if inspect.ismethod(model) else model)
     if not hasattr(type(runner), "_abele_engine"):
@@ -112,7 +114,7 @@ def _runner(model: Any) -> Any:
     return runner
 
 
-def _engine_of(model: Any, compiled: bool = True) -> Any:
+def _engine_of(model: object, compiled: bool = True) -> Any:
     engine = _runner(model)._abele_engine()
     if engine is None and compiled:
         raise AbeleError("The model has not been compiled yet. Call it once, or call compile() or prepareDevice().")
@@ -140,7 +142,7 @@ def profile(model: Any, *inputs: Any, **named: Any) -> Profile:
 
 
 def configure(
-    model: Any,
+    model: _Model,
     *,
     backend: str | None = None,
     device: str | torch.device | None = None,
@@ -148,7 +150,7 @@ def configure(
     passes_off: Iterable[str] | None = None,
     shapes: int | None = None,
     weights: str | None = None,
-) -> Any:
+) -> _Model:
     """Set how one compiled function, model or session runs, whatever the environment says, and return it."""
     engine = _engine_of(model, compiled=False)
     off = passes_off if passes_off is None or isinstance(passes_off, str) else tuple(passes_off)

@@ -1,7 +1,7 @@
 """An engine for one routine that runs once a call, on the caller's own memory."""
 
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,7 +37,7 @@ class SingleEngine(Engine):
         self.slots = [*(INPUT + name for name in inputs), *(OUTPUT + name for name in step.outputs)]
         self._times_taken = torch.empty(1, 1, len(MOMENTS), dtype=torch.float64)
         self._compiled: Compiled | None = None
-        self._direct: Callable[[Any], None] | None = None
+        self._direct: Callable[[Iterable[int]], None] | None = None
 
     def borrow(self, state: Mapping[str, Tensor]) -> None:
         for name, tensor in state.items():

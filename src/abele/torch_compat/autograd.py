@@ -2,12 +2,25 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import _engine_run_backward
+from torch.autograd.graph import Node, _engine_run_backward
+
+
+class Context(Protocol):
+    """What `forward` and `backward` of an `autograd.Function` share. It takes any attribute of the function's own."""
+
+    saved_tensors: tuple[Tensor, ...]
+    needs_input_grad: tuple[bool, ...]
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None: ...
+
+    def __getattr__(self, name: str) -> Any: ...
+
+    def __setattr__(self, name: str, value: object) -> None: ...
 
 
 def changes_a_leaf(error: BaseException) -> bool:
@@ -28,17 +41,17 @@ def no_anomaly_detection() -> Iterator[None]:
         torch.set_anomaly_enabled(*before)
 
 
-def nodes_behind(tensor: Tensor) -> set[Any]:
-    pending: list[Any] = [tensor.grad_fn]
-    seen: set[Any] = {None}
+def nodes_behind(tensor: Tensor) -> set[Node]:
+    pending = [tensor.grad_fn]
+    seen: set[Node] = set()
     while pending:
-        if (node := pending.pop()) not in seen:
+        if (node := pending.pop()) and node not in seen:
             seen.add(node)
             pending += [following for following, _ in node.next_functions]
-    return seen - {None}
+    return seen
 
 
-def function_of(node: Any) -> type | None:
+def function_of(node: Node) -> type | None:
     """The `autograd.Function` that a node runs, if it is one's."""
     return node._forward_cls if isinstance(node, BackwardCFunction) else None  # type: ignore[attr-defined]
 
@@ -50,12 +63,12 @@ def gradients(loss: Tensor, seed: Tensor, sources: Sequence[Tensor] = ()) -> Seq
     )
 
 
-def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
+def gradient_hooks(tensor: Tensor) -> list[Callable[..., object]]:
     """What `register_hook` has put on a leaf tensor."""
     return list((tensor._backward_hooks or {}).values())
 
 
-def accumulation_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
+def accumulation_hooks(tensor: Tensor) -> list[Callable[..., object]]:
     """What `register_post_accumulate_grad_hook` has put on it."""
     return list((tensor._post_accumulate_grad_hooks or {}).values())
 

@@ -1,7 +1,5 @@
 """The order in which a thread made its autograd nodes."""
 
-from typing import Any
-
 import torch
 
 
@@ -9,7 +7,7 @@ def next_node_number() -> int:
     return torch._C._autograd._get_sequence_nr()  # type: ignore[attr-defined]
 
 
-def node_number(node: Any) -> int:
+def node_number(node: torch.autograd.graph.Node) -> int:
     return node._sequence_nr()
 
 

@@ -56,11 +56,11 @@ class _Stance:
 uncompiled = _Stance()
 
 
-def higher_order_name(function: Any) -> str:
+def higher_order_name(function: object) -> str:
     return function.name() if isinstance(function, HigherOrderOperator) else ""
 
 
-def dense_flex_attention(*args: Any, **kwargs: Any) -> Any:
+def dense_flex_attention(*args: Any, **kwargs: Any) -> object:
     """The op behind `flex_attention`, as ordinary ops."""
     from torch._higher_order_ops.flex_attention import math_attention
 

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+from abele.torch_compat.schemas import OpOverload
 
-def decomposition(op: Any) -> Callable[..., Any] | None:
+
+def decomposition(op: OpOverload) -> Callable[..., Any] | None:
     import torch._refs.nn.functional  # noqa: F401  (registers the decompositions of activations and losses)
     from torch._decomp import decomposition_table
 

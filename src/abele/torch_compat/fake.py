@@ -4,15 +4,16 @@ import logging
 import math
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
+from abele.torch_compat.schemas import OpOverload
 from abele.torch_compat.wrappers import is_within_a_wrapper
 
 #: What torch raises when an op's result, or the shape of it, depends on values.
@@ -29,12 +30,13 @@ _READS_MEMORY = (
     "FakeTensor.__format__",
     "HigherOrderOperator",
 )
+_Result = TypeVar("_Result")
 _aten = torch.ops.aten
 _ARITHMETIC = {_aten.add.Tensor, _aten.sub.Tensor, _aten.mul.Tensor, _aten.div.Tensor, _aten.sqrt.default}
 _NO_SHAPE_RULE = ("no fake impl", "Meta kernel", "'Meta' backend")
 
 
-def is_fake(value: Any) -> bool:
+def is_fake(value: object) -> bool:
     return isinstance(value, FakeTensor)
 
 
@@ -53,7 +55,7 @@ def shapes_by_values(error: BaseException) -> bool:
     return isinstance(error, fake_tensor.DynamicOutputShapeException)
 
 
-def states_shapes(op: Any) -> bool:
+def states_shapes(op: OpOverload) -> bool:
     """Whether fake tensors get the shapes of an op's results without running its kernel on made-up values."""
     from torch._decomp import decomposition_table
 
@@ -75,12 +77,18 @@ def become_real(fake: torch.Tensor, real: torch.Tensor) -> None:
 
 
 class _Mode(fake_tensor.FakeTensorMode):
-    def __init__(self, elsewhere: Callable[..., Any]) -> None:
+    def __init__(self, elsewhere: Callable[..., object]) -> None:
         super().__init__(allow_non_fake_inputs=True, allow_fallback_kernels=True)
         self._allow_unsafe_data_ptr_access = False  # Code that is handed a null pointer would crash.
         self.thread, self.elsewhere = threading.get_ident(), elsewhere
 
-    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def dispatch(
+        self,
+        func: OpOverload,
+        types: Sequence[type],
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         if threading.get_ident() != self.thread:
             return self.elsewhere(func, args, kwargs or {})
         if func in _ARITHMETIC and not kwargs and (like := _plain_operand(args)) is not None:
@@ -90,7 +98,7 @@ class _Mode(fake_tensor.FakeTensorMode):
         return super().dispatch(func, types, args, kwargs or {})
 
 
-def _plain_operand(args: Any) -> FakeTensor | None:
+def _plain_operand(args: Sequence[Any]) -> FakeTensor | None:
     """The operand that the result is like, if that is evident. Torch takes a millisecond to find it for a new shape."""
     tensors = [x for x in args if type(x) not in (int, float)]
     if not tensors or not all(type(x) is FakeTensor and x.constant is None for x in tensors):
@@ -106,14 +114,14 @@ def _plain_operand(args: Any) -> FakeTensor | None:
     return like
 
 
-def results_of(function: Callable[[], Any]) -> Any:
+def results_of(function: Callable[[], _Result]) -> _Result:
     """What `function` gives if every tensor that it makes is fake."""
     with fake_tensor.FakeTensorMode(allow_non_fake_inputs=True):
         return function()
 
 
 @contextmanager
-def fake_tensors(elsewhere: Callable[..., Any]) -> Iterator[None]:
+def fake_tensors(elsewhere: Callable[..., object]) -> Iterator[None]:
     """Inside, every new tensor is fake. An op that another thread applies to one goes to `elsewhere`.
 
     Torch's log of failing ops is muted, since they also raise.

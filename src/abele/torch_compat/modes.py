@@ -27,11 +27,11 @@ def active_modes() -> list[Any]:
     return [torch._C._get_dispatch_stack_at(i) for i in reversed(range(torch._C._len_torch_dispatch_stack()))]
 
 
-def no_function_modes() -> AbstractContextManager[Any]:
+def no_function_modes() -> AbstractContextManager[object]:
     return torch._C.DisableTorchFunction()  # type: ignore[return-value]
 
 
-def no_modes() -> AbstractContextManager[Any]:
+def no_modes() -> AbstractContextManager[object]:
     return _disable_current_modes()
 
 

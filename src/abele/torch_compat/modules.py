@@ -3,7 +3,6 @@
 import copy
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
@@ -17,7 +16,7 @@ version_of = operator.attrgetter("_version")
 training_of = operator.attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 
 
-def forward_pre_hooks(module: torch.nn.Module) -> dict[int, Callable[..., Any]]:
+def forward_pre_hooks(module: torch.nn.Module) -> dict[int, Callable[..., object]]:
     return module._forward_pre_hooks
 
 
@@ -58,7 +57,7 @@ def is_profiling() -> bool:
     return torch.autograd._profiler_enabled()
 
 
-def without_hooks(module: torch.nn.Module) -> Any:
+def without_hooks(module: torch.nn.Module) -> torch.nn.Module:
     """A shallow copy, a call of which runs none of the module's own forward hooks."""
     twin = copy.copy(module)
     vars(twin).update(_forward_hooks={}, _forward_pre_hooks={})

@@ -1,6 +1,7 @@
 """What an ATen overload says about itself."""
 
 import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ def pure_form(op: OpOverload) -> OpOverload | None:
     return next((o for o in overloads if not written_arguments(o) and signature(o) == signature(op)), None)
 
 
-def named_arguments(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def named_arguments(op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, Any]:
     """Every argument of a call by name, in the schema's order and with defaults filled in."""
     return {
         arg.name: args[i] if i < len(args) else kwargs.get(arg.name, arg.default_value)

@@ -1,6 +1,6 @@
 """Subclasses of `Tensor` that wrap other tensors and say which, as torchao's quantized weights do."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from abele.torch_compat.modes import DispatchMode
+from abele.torch_compat.schemas import OpOverload
 
 
-def part_names(tensor: Any) -> list[str]:
+def part_names(tensor: object) -> list[str]:
     """The attributes that hold a wrapper's tensors. Any other tensor has none."""
     if not isinstance(tensor, Tensor) or not is_traceable_wrapper_subclass(tensor):
         return []
@@ -39,7 +40,13 @@ def is_within_a_wrapper(frame: FrameType | None) -> bool:
 class Unwrapping(DispatchMode):
     """Lets a wrapper take its ops first, so that the modes below see only ops on plain tensors."""
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        op: OpOverload,
+        types: Sequence[type],
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         if any(hasattr(kind, "__tensor_unflatten__") for kind in types):
             return NotImplemented
         return op(*args, **(kwargs or {}))

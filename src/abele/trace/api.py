@@ -13,6 +13,7 @@ from abele.collector import collector_paused
 from abele.errors import Untraceable
 from abele.ir import RANDOM_KEY, Routine, TensorSpec, interpret
 from abele.ir.routine import call
+from abele.ir.trees import Args, Kwargs
 from abele.torch_compat.autograd import no_anomaly_detection
 from abele.torch_compat.fake import fake_tensors, reads_memory
 from abele.torch_compat.generator import start_marked_stream
@@ -38,7 +39,7 @@ def is_tracing() -> bool:
     return current_recorder() is not None
 
 
-def untraced() -> AbstractContextManager[Any]:
+def untraced() -> AbstractContextManager[object]:
     """Inside, tensors are real and nothing is recorded."""
     return no_modes()
 
@@ -100,7 +101,10 @@ def trace(
 
 
 def _record(
-    recorder: Recorder, function: Callable[[Tensors], Mapping[str, Any]], reads: Mapping[str, TensorSpec], name: str
+    recorder: Recorder,
+    function: Callable[[Tensors], Mapping[str, torch.Tensor]],
+    reads: Mapping[str, TensorSpec],
+    name: str,
 ) -> Routine:
     slots = {slot: recorder.empty(spec) for slot, spec in reads.items()}
     for slot, tensor in slots.items():
@@ -161,7 +165,7 @@ def inline(routine: Routine, slots: Mapping[str, torch.Tensor]) -> Tensors:
     recorder = current_recorder()
     recorded: Any = recorder.frame.graph.nodes if recorder else []
 
-    def apply(node: fx.Node, args: Any, kwargs: Any) -> Any:
+    def apply(node: fx.Node, args: Args, kwargs: Kwargs) -> object:
         last, result = next(iter(reversed(recorded)), None), call(node, args, kwargs)
         for new in reversed(recorded):
             if new is last or not node.meta.get("line"):

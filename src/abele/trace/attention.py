@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from abele.ir import TensorSpec, primitive
 from abele.ir.trees import map_leaves
 from abele.torch_compat import cpu_attention
-from abele.torch_compat.autograd import in_a_transform
+from abele.torch_compat.autograd import Context, in_a_transform
 from abele.torch_compat.modes import run_body
 from abele.torch_compat.schemas import fast_call, named_arguments
 from abele.trace.random import random_source, uniform
@@ -129,7 +129,7 @@ def dropped_attention_backward(
 
 class _Dropped(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, seed: Tensor, site: int | None, chance: float, *operands: Any) -> Tensor:
+    def forward(ctx: Context, seed: Tensor, site: int | None, chance: float, *operands: Any) -> Tensor:
         query, key, value, causal, mask, scale = operands
         results = dropped_attention(seed, site, chance, *operands)
         ctx.save_for_backward(query, key, value, mask, *results)
@@ -137,7 +137,7 @@ class _Dropped(torch.autograd.Function):
         return results[0].clone()  # The caller may change it in place.
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         (query, key, value, mask, *results), (seed, site, chance, causal, scale) = ctx.saved_tensors, ctx.settings
         # A gradient of this gradient needs its steps.
         backward = dropped_attention_backward.run if torch.is_grad_enabled() else dropped_attention_backward

@@ -1,13 +1,13 @@
 """The sites of random ops, and real tensors that draw the very numbers which a trace of the same code would."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from abele.ir.trees import leaves
+from abele.ir.trees import Args, Kwargs, leaves
 from abele.torch_compat.generator import is_marked, start_marked_stream
 from abele.torch_compat.modes import DispatchMode, no_function_modes, no_modes
 from abele.torch_compat.schemas import OpOverload, named_arguments, pure_form, written_arguments
@@ -22,7 +22,7 @@ def next_site() -> int:
         return int(torch.randint(2**62, (), device="cpu"))
 
 
-def is_random(op: OpOverload, args: Any, kwargs: Any) -> bool:
+def is_random(op: OpOverload, args: Args, kwargs: Kwargs) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags and named_arguments(op, args, kwargs).get("dropout_p", 1) != 0
 
 
@@ -74,11 +74,13 @@ class Draws(DispatchMode):
     new_site = staticmethod(next_site)
     assign = staticmethod(Tensor.copy_)
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         with no_function_modes():
             return self.call(op, args, kwargs or {})
 
-    def call(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def call(self, op: OpOverload, args: Any, kwargs: Kwargs) -> Any:
         if not is_random(op, args, kwargs) or named_arguments(op, args, kwargs).get("generator") is not None:
             return op(*args, **kwargs)
         if op in REWRITES:

@@ -11,10 +11,11 @@ from torch import Tensor, fx
 
 from abele.errors import Untraceable
 from abele.ir import evaluate
-from abele.ir.routine import call
-from abele.ir.trees import map_leaves
+from abele.ir.routine import Apply, call
+from abele.ir.trees import Args, Kwargs, map_leaves
 from abele.torch_compat.fake import become_real, is_fake, storage_id
 from abele.torch_compat.modes import no_modes
+from abele.torch_compat.schemas import OpOverload
 from abele.trace.guards import Reading
 from abele.trace.memory import Layout
 
@@ -32,9 +33,9 @@ class Surroundings:
     #: Gives a real value of a slot. The values that the function reads, and those that it leaves behind, follow.
     example: Callable[[str], Tensor] | None = None
     #: How a node is run for that.
-    run: Callable[[fx.Node, Any, Any], Any] = call
+    run: Apply = call
     #: Is entered around the trace of each branch. Without it, only the one that is taken is traced, under a guard.
-    around_branch: Callable[[Any], AbstractContextManager[object]] | None = nullcontext
+    around_branch: Callable[[Callable[[], object]], AbstractContextManager[object]] | None = nullcontext
     #: Whether random ops draw from torch's own generator, in their order.
     in_order: bool = False
     #: What each guard stands for.
@@ -63,15 +64,15 @@ def _values(recorder: "Recorder", nodes: list[fx.Node]) -> list[Tensor]:
     return evaluate(nodes, lambda node: example(slots[node]))
 
 
-def on_another_thread(recorder: "Recorder", op: Any, args: Any, kwargs: Any) -> Any:
+def on_another_thread(recorder: "Recorder", op: OpOverload, args: Args, kwargs: Kwargs) -> object:
     """Run an op on the values that its stand-ins have for the examples. The trace cannot follow what comes of it."""
     recorder.surroundings.threaded = True
 
-    def real(value: Any) -> Any:
+    def real(value: Tensor) -> Tensor:
         return _values(recorder, [_node(recorder, value)])[0] if is_fake(value) else value
 
     with no_modes():
-        return op(*map_leaves(real, args), **map_leaves(real, kwargs))
+        return op(*map_leaves(real, args, Tensor), **map_leaves(real, kwargs, Tensor))
 
 
 def make_real(recorder: "Recorder") -> dict[str, fx.Node]:

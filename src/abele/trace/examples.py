@@ -8,6 +8,7 @@ from torch import fx
 
 from abele.errors import NeedsValue
 from abele.ir import ancestors, interpret, shows
+from abele.ir.routine import Apply
 from abele.ir.trees import leaves
 from abele.torch_compat.modes import no_modes
 
@@ -16,7 +17,7 @@ _RECENT, _SMALL = 64, 1024
 
 
 class Examples:
-    def __init__(self, read: Callable[[fx.Node], torch.Tensor], run: Callable[[fx.Node, Any, Any], Any]) -> None:
+    def __init__(self, read: Callable[[fx.Node], torch.Tensor], run: Apply) -> None:
         """`read` gives the value of a placeholder, and `run` that of a call."""
         self._read, self._run = read, run
         self._values: dict[fx.Node, Any] = {}

@@ -9,12 +9,13 @@ from torch import fx
 
 from abele.errors import Untraceable
 from abele.ir import Routine, TensorSpec, has_effect
+from abele.ir.routine import Specs
 from abele.torch_compat.fake import storage_id
 from abele.trace.attention import name_attention
 from abele.trace.memory import Layout, Storage
 
 
-def spec_tree(value: Any) -> Any:
+def spec_tree(value: object) -> Any:
     """Results that `getitem` nodes pick apart are lists at every depth, since a `TensorSpec` is itself a tuple."""
     if isinstance(value, list | tuple):
         return [spec_tree(item) for item in value]
@@ -39,7 +40,7 @@ class Frame:
         self._read_storages: dict[str, Storage] = {}
         self._last_read: fx.Node | None = None
 
-    def emit(self, target: Any, spec: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
+    def emit(self, target: Any, spec: Specs, /, *args: Any, **kwargs: Any) -> fx.Node:
         name = target.__name__.split(".")[0].strip("_")
         node = self.graph.create_node("call_function", target, args, kwargs, name=name)
         node.meta.update(spec=spec, line=self.line())
@@ -56,7 +57,7 @@ class Frame:
         self._read_storages[slot] = self.storages[storage_id(tensor)]
         return node
 
-    def bind(self, result: Any, node: fx.Node) -> None:
+    def bind(self, result: object, node: fx.Node) -> None:
         """Note that `node` computes `result`, a tensor or a list."""
         if isinstance(result, list | tuple):
             for position, item in enumerate(result):

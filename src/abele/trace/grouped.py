@@ -1,7 +1,5 @@
 """The product of a mixture of experts, whose work follows the tokens that each expert is given."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -41,8 +39,13 @@ def grouped_product(left: Tensor, right: Tensor, ends: Tensor, flipped: list[boo
 
 @rewrites(aten._grouped_mm.default)
 def _grouped_mm(
-    recorder: Any, left: Tensor, right: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
-) -> Any:
+    recorder: object,
+    left: Tensor,
+    right: Tensor,
+    offs: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
     """Torch states the result's shape for bfloat16 alone. An operand is passed as it lies, so that none is copied."""
     ranks = left.dim(), right.dim()
     if bias is not None or out_dtype not in (None, left.dtype) or (offs is None) != (ranks == (3, 3)):

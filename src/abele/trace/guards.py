@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import fx
@@ -11,6 +11,7 @@ from torch import fx
 from abele.errors import GuardFailed, NeedsValue, Untraceable
 from abele.ir import Routine, TensorSpec, ancestors, bodies, primitive, shows
 from abele.ir.trees import leaves
+from abele.torch_compat.schemas import OpOverload
 
 _OTHER = "The step was compiled for another value of a tensor that Python reads"
 
@@ -36,7 +37,7 @@ def guard(condition: torch.Tensor, message: str = _OTHER) -> list[torch.Tensor]:
 @primitive(
     lambda op, specs, *_, **__: [TensorSpec(*spec) for spec in specs], effect=True, keeps=False, only_raises=True
 )
-def with_shapes(op: Any, specs: list[TensorSpec], /, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
+def with_shapes(op: OpOverload, specs: list[TensorSpec], /, *args: object, **kwargs: object) -> list[torch.Tensor]:
     """Call an op whose results' shapes depend on values, and stop the run unless they are these."""
     results = leaves(op(*args, **kwargs))
     if [tuple(result.shape) for result in results] != [tuple(shape) for shape, _ in specs]:

@@ -3,7 +3,7 @@
 Whoever runs such a routine again after an error must first put the generator back.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from abele.ir import Routine, bodies, primitive
 from abele.ir.trees import map_leaves
 
 
-def layouts_of(args: Any) -> list[list[int]]:
+def layouts_of(args: object) -> list[list[int]]:
     """For each tensor, its axes in the order of memory."""
     found: list[list[int]] = []
     map_leaves(lambda x: found.append(sorted(range(x.dim()), key=lambda axis: -x.stride(axis))), args, Tensor)
@@ -20,7 +20,7 @@ def layouts_of(args: Any) -> list[list[int]]:
 
 
 @primitive(effect=True, keeps=False, only_raises=True)
-def drawn(layouts: list[list[int]], op: Any, /, *args: Any, **kwargs: Any) -> Any:
+def drawn(layouts: list[list[int]], op: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     """An op draws in the order of memory, so its arguments are laid out as they were in the trace."""
     orders = iter(layouts)
 

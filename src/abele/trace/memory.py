@@ -36,7 +36,7 @@ def strided_write(flat: torch.Tensor, value: torch.Tensor, strides: Sequence[int
 
 
 @primitive()
-def on_copies(op: OpOverload, /, *args: Any, **kwargs: Any) -> list[Any]:
+def on_copies(op: OpOverload, /, *args: object, **kwargs: object) -> list[object]:
     """Call an op that changes its arguments, on copies of them. Gives its result and then the changed copies."""
     arguments, copies = list(args), []
     for name in written_arguments(op):
@@ -124,7 +124,7 @@ class Storage:
         spec = TensorSpec((self.size,), have.spec.dtype)
         order = have.dense_order(self.size)
         if order is None:
-            options: dict[str, Any] = {"dtype": spec.dtype, "device": self.device}
+            options: dict[str, object] = {"dtype": spec.dtype, "device": self.device}
             zeros = emit(aten.full.default, spec, [self.size], 0, **options)
             return emit(strided_write, spec, zeros, node, list(have.strides), have.offset)
         if order != sorted(order):

@@ -5,8 +5,8 @@ The key is `[seed, count]`, where `count` goes up once a micro-batch. A *site* t
 
 import math
 import threading
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import torch
 
@@ -79,7 +79,7 @@ def uniform(key: torch.Tensor, site: int, shape: Sequence[int]) -> torch.Tensor:
 
 
 @primitive()
-def seeded(key: torch.Tensor, site: int, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+def seeded(key: torch.Tensor, site: int, op: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     """Call one of torch's random ops with its generator seeded from the key, and leave the generator as it was."""
     # An op fills its argument in the order of memory, which differs between backends.
     args = map_leaves(torch.Tensor.contiguous, args, torch.Tensor)

@@ -2,6 +2,7 @@
 
 import operator
 import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from torch import fx
 
 from abele.errors import NeedsValue, Untraceable
 from abele.ir import RANDOM_KEY, Primitive, TensorSpec, ancestors, constant, interpret
-from abele.ir.trees import leaves, map_leaves
+from abele.ir.routine import Specs
+from abele.ir.trees import Args, Kwargs, leaves, map_leaves
 from abele.torch_compat.autograd_order import frees_the_graph, next_node_number, running_node_number
 from abele.torch_compat.fake import is_fake, lacks_shape_rule, reads_memory, shapes_by_values, storage_id
 from abele.torch_compat.generator import is_marked
@@ -38,7 +40,7 @@ _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten._reshape_alias.d
 #: These only give memory another layout, and `Frame.node` reads any layout when it is first used.
 _LAYOUTS = (aten.as_strided.default, aten.set_.source_Tensor)
 #: The ops that give Python a value, each with what makes a tensor of that.
-_READINGS: dict[Any, Any] = {
+_READINGS: dict[OpOverload, Callable[..., torch.Tensor]] = {
     aten._local_scalar_dense.default: lambda x: x,
     aten.is_nonzero.default: lambda x: x.bool(),
     aten.equal.default: lambda x, y: (x == y).all() if x.shape == y.shape else torch.tensor(False),
@@ -47,15 +49,15 @@ _READINGS: dict[Any, Any] = {
 _MOST_GUARDS = 1000
 
 
-def _map_tensors(function: Any, value: Any) -> Any:
+def _map_tensors(function: Callable[[torch.Tensor], object], value: object) -> Any:
     return map_leaves(function, value, torch.Tensor)
 
 
-def _tensors(value: Any) -> list[torch.Tensor]:
+def _tensors(value: object) -> list[torch.Tensor]:
     return leaves(value, torch.Tensor)
 
 
-def _is_random(op: OpOverload, args: Any, kwargs: Any) -> bool:
+def _is_random(op: OpOverload, args: Args, kwargs: Kwargs) -> bool:
     if (draws := is_random(op, args, kwargs)) and named_arguments(op, args, kwargs).get("generator") is not None:
         raise Untraceable("it draws from a torch.Generator of its own")
     return draws
@@ -74,8 +76,8 @@ class Recorder(DispatchMode):
         self.aliases: dict[int, torch.Tensor] = {}
         #: The other real tensors that were used, and every stand-in.
         self.constants: list[tuple[torch.Tensor, Storage]] = []
-        self.made: list[weakref.ref[Any]] = []
-        self._values: dict[fx.Node, Any] = {}
+        self.made: list[weakref.ref[torch.Tensor]] = []
+        self._values: dict[fx.Node, torch.Tensor] = {}
         self._examples = Examples(self._example_of_slot, surroundings.run)
         #: An error that only a trace raises. It counts even if a handler of the user's has swallowed it.
         self.refusal: Exception | None = None
@@ -103,7 +105,9 @@ class Recorder(DispatchMode):
     def frame(self) -> Frame:
         return self.frames[-1]
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         kwargs = kwargs or {}
         if op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs)
@@ -164,7 +168,9 @@ class Recorder(DispatchMode):
             return self.node(args[0])
         return self._emit_call(op, _is_random(op, args, kwargs), spec, args, kwargs)
 
-    def _emit_call(self, target: Any, random: bool, spec: Any, args: Any, kwargs: Any) -> fx.Node:
+    def _emit_call(
+        self, target: Callable[..., object], random: bool, spec: Specs, args: Args, kwargs: Kwargs
+    ) -> fx.Node:
         if random and self.in_order:
             return self._draw(drawn, spec, (layouts_of(args), target, *args), kwargs)
         if random:
@@ -172,7 +178,7 @@ class Recorder(DispatchMode):
         args, kwargs = _map_tensors(self.node, (args, kwargs))
         return self.frame.emit(target, spec, *args, **kwargs)
 
-    def _draw(self, target: Primitive, spec: Any, args: Any, kwargs: Any) -> fx.Node:
+    def _draw(self, target: Primitive, spec: Specs, args: Args, kwargs: Kwargs) -> fx.Node:
         """A checkpoint rewinds the generator to draw the same numbers again."""
         if (site := self.new_site()) not in self._draws:
             self._draws[site] = self._emit_call(target, False, spec, args, kwargs)
@@ -198,7 +204,7 @@ class Recorder(DispatchMode):
             self.frame.bind(result, self.frame.storages[storage_id(result)].read(Layout.of(result), self.frame.emit))
         return result
 
-    def _mutate(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    def _mutate(self, op: OpOverload, args: Args, kwargs: Kwargs) -> object:
         pure = pure_form(op)
         if pure is not None and isinstance(args[0], torch.Tensor):
             target, value = args[0], self._dispatch(pure, args, kwargs)
@@ -225,7 +231,7 @@ class Recorder(DispatchMode):
             self.frame.bind(result, self.frame.emit(operator.getitem, specs[0], call, 0))
         return result
 
-    def _evaluate(self, op: OpOverload, args: Any, kwargs: Any, error: Exception) -> Any:
+    def _evaluate(self, op: OpOverload, args: Args, kwargs: Kwargs, error: Exception) -> object:
         """Run an op that needs values now. If those can change, each run checks the shapes that they give."""
         values = _map_tensors(self.value, (args, kwargs))
         is_fixed = len(_tensors(values)) == len(_tensors((args, kwargs)))
@@ -279,7 +285,7 @@ class Recorder(DispatchMode):
         assert self.surroundings.example
         return self.surroundings.example(slot)
 
-    def record_primitive(self, target: Primitive, args: Any, kwargs: Any) -> Any:
+    def record_primitive(self, target: Primitive, args: Args, kwargs: Kwargs) -> Any:
         args, kwargs = _map_tensors(self.fake, (args, kwargs))
         if target.infer:
             specs = target.infer(*args, **kwargs)

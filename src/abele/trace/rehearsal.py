@@ -1,16 +1,17 @@
 """Runs that only check a trace. Nothing that they do may be seen outside."""
 
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
+_Value = TypeVar("_Value")
 _rehearsing: ContextVar[bool] = ContextVar("rehearsing", default=False)
 _answers: ContextVar[dict[Hashable, Any] | None] = ContextVar("answers", default=None)
 
 
 @contextmanager
-def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+def _setting(variable: ContextVar[_Value], value: _Value) -> Iterator[None]:
     token = variable.set(value)
     try:
         yield
@@ -18,7 +19,7 @@ def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
         variable.reset(token)
 
 
-def rehearsing() -> Any:
+def rehearsing() -> AbstractContextManager[None]:
     return _setting(_rehearsing, True)
 
 
@@ -26,7 +27,7 @@ def is_rehearsal() -> bool:
     return _rehearsing.get()
 
 
-def remembering_answers() -> Any:
+def remembering_answers() -> AbstractContextManager[None]:
     return _setting(_answers, {})
 
 

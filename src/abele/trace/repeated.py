@@ -1,7 +1,6 @@
 """Records a function that is called many times, such as the update of each weight, by copying its nodes."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import torch
 
@@ -16,7 +15,9 @@ class Repeated:
         self._recorder = current_recorder()
         self._traced: dict[Hashable, tuple[Routine, dict[str, torch.Tensor]]] = {}
 
-    def __call__(self, key: Hashable, function: Callable[..., Sequence[torch.Tensor]], *args: torch.Tensor) -> Any:
+    def __call__(
+        self, key: Hashable, function: Callable[..., Sequence[torch.Tensor]], *args: torch.Tensor
+    ) -> Sequence[torch.Tensor]:
         """`function(*args)`, which draws no random numbers and changes nothing. Equal keys mean equal work."""
         if not (recorder := self._recorder):
             return function(*args)

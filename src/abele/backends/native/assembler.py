@@ -12,7 +12,7 @@ from abele.backends.native import cores, memory, packed
 from abele.backends.native.emit import Emitted
 from abele.backends.native.kernel import Dense, Guard, HostCall, Journal
 from abele.backends.native.scalar import Buffer
-from abele.backends.native.units import KEPT, SCRATCH, SET_UP, Body, Choice, Loop, Region, Unit
+from abele.backends.native.units import KEPT, SCRATCH, SET_UP, Body, Choice, Loop, Region, Unit, UnitStep
 from abele.errors import AbeleError
 from abele.ir import Routine, TensorSpec
 from abele.ir.program import (
@@ -104,7 +104,7 @@ class Assembler:
         self.registers: list[int] = []
         #: What Python must do where the driver stops at a row. At any other it goes on.
         self.stops: dict[int, Guard | Callback | Work | None] = {}
-        self.kernels: dict[int, Any] = {}
+        self.kernels: dict[int, UnitStep] = {}
         #: The function that each kernel's row must be given the address of.
         self.functions: dict[int, tuple[Routine, str]] = {}
         #: What each of these registers must be given the address of.
@@ -284,10 +284,10 @@ class Assembler:
         which = next(which for which, arena in enumerate(unit.arenas) if buffer in arena.offsets)
         return places[which], unit.arenas[which].offsets[buffer] + offset
 
-    def _addresses(self, unit: Unit, step: Any) -> dict[Buffer, Address]:
+    def _addresses(self, unit: Unit, step: UnitStep) -> dict[Buffer, Address]:
         return {buffer: self._address(unit, buffer) for buffer in (*step.reads, *step.writes)}
 
-    def _steps(self, unit: Unit, steps: Sequence[Any], code: Planned) -> None:
+    def _steps(self, unit: Unit, steps: Sequence[UnitStep], code: Planned) -> None:
         shared = [code.emitted[step].parts > 0 if step in code.emitted else True for step in steps]
         offsets = unit.arenas[SCRATCH if steps is unit.main else SET_UP].offsets
         written: dict[Buffer, int] = {}
@@ -309,6 +309,7 @@ class Assembler:
                 addresses = [self._address(unit, buffer) for buffer in step.reads]
                 self._undo.append(_Undo(range(written[step.saved] + 1, end), step, addresses))
             else:
+                assert isinstance(step, Region)
                 self._row(Op.ADD, self._zero, self._zero, wait=True)
                 self._region(unit, step, code)
 

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tqdm import tqdm
 
@@ -23,7 +23,7 @@ from abele.ir.program import Program, Run, statements
 
 _LONG_SECONDS = 2
 #: The function of `driver.cpp`, by the folder of the cache.
-_DRIVERS: dict[Path | None, Any] = {}
+_DRIVERS: dict[Path | None, Callable[[int], None]] = {}
 
 
 class _Settings(NamedTuple):
@@ -58,13 +58,13 @@ def compile_for_cpu(program: Program, options: Options) -> Unbound:
         return Unbound(program, functools.partial(Executable, program, code, options, driver()))
 
 
-def _start_driver(stack: contextlib.ExitStack, folder: Path | None) -> Callable[[], Any]:
+def _start_driver(stack: contextlib.ExitStack, folder: Path | None) -> Callable[[], Callable[[int], None]]:
     source = resources.files(__package__).joinpath("driver.cpp").read_text("utf-8")
     build = stack.enter_context(toolchain.Build(flags := [toolchain.openmp()]))
     if folder not in _DRIVERS and not cache.has_library(source, folder, flags):
         build.add(source)
 
-    def finish() -> Any:
+    def finish() -> Callable[[int], None]:
         if folder not in _DRIVERS:
             function = cache.library(source, folder, flags, functools.partial(build.finish, source, "")).drive
             function.argtypes, function.restype = [ctypes.c_void_p], None
@@ -84,7 +84,9 @@ def _settings(program: Program, routine: Routine, fuses: bool) -> _Settings:
 
 
 @collector_paused()
-def _written(routine: Routine, settings: _Settings, take: Any = None, linkage: str = "C") -> tuple[Unit, Source]:
+def _written(
+    routine: Routine, settings: _Settings, take: Callable[[str], None] | None = None, linkage: str = "C"
+) -> tuple[Unit, Source]:
     unit = Unit(routine, set(settings.streamed), set(settings.frozen), settings.machine, settings.fuses)
     runs = dict(unit.kernels())
     return unit, Source(settings.machine, list(runs), runs, take, linkage)

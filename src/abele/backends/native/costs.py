@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from abele.backends.native.index import Index, Var
 from abele.backends.native.kernel import Contraction, Kernel, Template, volume
@@ -59,7 +59,7 @@ def access_cycles(address: Index, lane: Var, width: int) -> float:
     return {0: 0.25, 1: 1.0, None: 3.0 * width}.get(stride, 1.5 * width)
 
 
-def arithmetic_cycles(values: Iterable[Any]) -> float:
+def arithmetic_cycles(values: Iterable[Scalar | Index]) -> float:
     return sum(_CYCLES.get(value.op, _SIMPLE) for value in values if isinstance(value, Scalar) and value.vars)
 
 

@@ -8,7 +8,7 @@ import math
 import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from abele.backends.interrupts import InterruptGuard
 from abele.backends.native import cores, packed
 from abele.backends.native.assembler import Assembler, Block, Callback, Clock, Packed, Planned, Pointee, Slot
 from abele.backends.native.emit import Source
-from abele.backends.native.kernel import Dense, Guard
+from abele.backends.native.kernel import Dense, Guard, Kernel
 from abele.backends.native.listing import listing, part_of
 from abele.backends.native.twister import quick_coin_flips
 from abele.backends.native.units import Unit
@@ -149,7 +149,7 @@ class Executable:
     @functools.cached_property
     def parts(self) -> dict[int, Part]:
         """The kernel of each row that has one."""
-        kernels: dict[Any, Any] = {}
+        kernels: dict[object, Kernel] = {}
         for code in self._code.values():
             kernels.update(zip(code.planned.emitted, code.in_full()[1].emitted, strict=True))
         rows = self._laid_out.rows
@@ -216,7 +216,7 @@ class Executable:
         self._on_threads(streams, call, events, start)
 
     def _on_threads(
-        self, streams: Mapping[str, Tensor], call: Any, events: list[Event] | None, start: Position | None
+        self, streams: Mapping[str, Tensor], call: object, events: list[Event] | None, start: Position | None
     ) -> None:
         self._machine.threads = self._threads or cores.team(self._machine.cores)
         if self._threads and self._calls:

@@ -7,7 +7,10 @@ axis and joining it again cancels by ordinary arithmetic.
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from abele.backends.native.scalar import Scalar
 
 
 class Var:
@@ -78,7 +81,7 @@ class Index:
         #: The variables within its quotients and clamps.
         self._tangled = tangled
         self._hash: int | None = None
-        self._operands: tuple[Any, ...] | None = None
+        self._operands: tuple[Scalar, ...] | None = None
 
     @classmethod
     def of(cls, value: "Index | Atom | int") -> "Index":
@@ -151,7 +154,9 @@ class Index:
         """How far one step of `var` moves this index, or `None` if that is not constant."""
         return None if var in self._tangled else self.terms.get(var, 0)
 
-    def substitute(self, values: Mapping[Var, "Index"], inside: Callable[[Any], Any] | None = None) -> "Index":
+    def substitute(
+        self, values: Mapping[Var, "Index"], inside: Callable[["Scalar"], "Scalar"] | None = None
+    ) -> "Index":
         """Replace variables. `inside` rewrites the scalars that are read at run time."""
         parts = []
         for atom in self.terms:
@@ -178,7 +183,7 @@ class Index:
         return total
 
     @property
-    def operands(self) -> tuple[Any, ...]:
+    def operands(self) -> tuple["Scalar", ...]:
         """The scalars that it reads at run time."""
         if self._operands is None:
             clamped = (atom.inner for atom in self.atoms() if isinstance(atom, Clamped))

@@ -87,7 +87,7 @@ class Kernel:
         return self.core.operands if self.core else ()
 
     @property
-    def stored(self) -> list[Any]:
+    def stored(self) -> list[Index | Scalar]:
         """The addresses and values of the stores."""
         return [part for store in self.stores for part in (store.address, store.value)]
 

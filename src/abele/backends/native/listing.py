@@ -1,16 +1,15 @@
 """The steps of a program, described for people."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from abele.backends.interface import Part
 from abele.backends.native.kernel import Contraction, Guard, HostCall, Journal, Kernel, Reduction, Template, volume
 from abele.backends.native.packing import STEP
 from abele.backends.native.scalar import Buffer, Scalar, loads, walk
-from abele.backends.native.units import Choice, Loop, Region
+from abele.backends.native.units import Choice, Loop, Region, UnitStep
 
 
-def summary(step: Any) -> str:
+def summary(step: UnitStep) -> str:
     if isinstance(step, Guard):
         return f"check: {step.message}"
     if isinstance(step, HostCall):
@@ -28,7 +27,7 @@ def summary(step: Any) -> str:
     return " ".join([text, *(op for op in ops if op not in ("load", "const", "total"))])
 
 
-def listing(steps: Sequence[Any], indent: str = "") -> str:
+def listing(steps: Sequence[UnitStep], indent: str = "") -> str:
     numbers: dict[Buffer, int] = {}
 
     def names(buffers: Sequence[Buffer]) -> str:

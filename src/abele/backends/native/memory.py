@@ -4,13 +4,17 @@ import bisect
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from abele.backends import pages
-from abele.backends.native.kernel import Kernel, Step
+from abele.backends.native.index import Index
+from abele.backends.native.kernel import Kernel
 from abele.backends.native.scalar import Buffer, loads
+
+if TYPE_CHECKING:
+    from abele.backends.native.units import UnitStep
 
 _ALIGNMENT = 64
 #: Kernels may read this many bytes past the end of scratch memory.
@@ -24,7 +28,7 @@ class Arena(NamedTuple):
     size: int
 
 
-def plan(steps: Sequence[Step], belongs: Callable[[Buffer], bool], reuse: bool = True) -> Arena:
+def plan(steps: Sequence["UnitStep"], belongs: Callable[[Buffer], bool], reuse: bool = True) -> Arena:
     # The unused lanes of a vector hold what was there before. Small integers would be denormal floats, which are slow.
     floats = _plan(steps, lambda buffer: belongs(buffer) and buffer.dtype == torch.float32, reuse)
     others = _plan(steps, lambda buffer: belongs(buffer) and buffer.dtype != torch.float32, reuse)
@@ -33,7 +37,7 @@ def plan(steps: Sequence[Step], belongs: Callable[[Buffer], bool], reuse: bool =
     return Arena(offsets, start + others.size + _SLACK)
 
 
-def _plan(steps: Sequence[Step], belongs: Callable[[Buffer], bool], reuse: bool) -> Arena:
+def _plan(steps: Sequence["UnitStep"], belongs: Callable[[Buffer], bool], reuse: bool) -> Arena:
     used = [[buffer for buffer in (*step.writes, *step.reads) if belongs(buffer)] for step in steps]
     last_use = {buffer: position for position, buffers in enumerate(used) for buffer in buffers}
     offsets: dict[Buffer, int] = {}
@@ -65,11 +69,11 @@ def _plan(steps: Sequence[Step], belongs: Callable[[Buffer], bool], reuse: bool)
     return Arena(offsets, end)
 
 
-def _overwrites(step: Step) -> Iterator[tuple[Buffer, Buffer]]:
+def _overwrites(step: "UnitStep") -> Iterator[tuple[Buffer, Buffer]]:
     """Each buffer that a kernel could write in the place of another, which it reads only at the same address."""
     if not isinstance(step, Kernel) or step.ordered:
         return
-    addresses: dict[Buffer, set[Any]] = defaultdict(set)
+    addresses: dict[Buffer, set[Index]] = defaultdict(set)
     for buffer, address in (*(part.args for part in step.loads), *(store[:2] for store in step.stores)):
         addresses[buffer].add(address)
     apart = {part.args[0] for part in loads(step.operands)}
@@ -89,7 +93,7 @@ def _release(gaps: list[tuple[int, int]], start: int, stop: int) -> None:
     gaps.insert(position, (start, stop))
 
 
-def waits(steps: Sequence[Step], shared: Sequence[bool], offsets: dict[Buffer, int]) -> list[bool]:
+def waits(steps: Sequence["UnitStep"], shared: Sequence[bool], offsets: dict[Buffer, int]) -> list[bool]:
     """For each step, whether the threads must first meet. Steps that are not `shared` all run on the first thread."""
 
     def overlap(one: Buffer, other: Buffer) -> bool:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -10,6 +10,9 @@ from abele.backends.native.index import flatten, loop_over, strides_of
 from abele.backends.native.kernel import Journal, Kernel, Store
 from abele.backends.native.scalar import COMPUTED_AS, Buffer, load, loads, position
 from abele.backends.native.tensor import Assembly, Check, Delegated, Map, Strided, Tensor
+
+if TYPE_CHECKING:
+    from abele.backends.native.schedule import _Scheduler
 
 
 def buffer_of(tensor: Tensor) -> Buffer | None:
@@ -31,7 +34,7 @@ class Overwriting:
         self._last_that_raises = max(raising, default=-1)
         self._users: dict[Tensor, list[Tensor]] = defaultdict(list)
 
-    def write_in_place(self, tensor: Tensor, scheduler: Any) -> bool:
+    def write_in_place(self, tensor: Tensor, scheduler: "_Scheduler") -> bool:
         """False if `tensor` is to be scheduled as any other."""
         if not isinstance(tensor, Assembly) or not tensor.overwrites:
             return False

@@ -2,8 +2,8 @@
 
 import hashlib
 import weakref
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -13,7 +13,7 @@ from abele.backends.native.scalar import Buffer
 from abele.backends.native.units import KEPT, Unit
 
 #: Whoever holds one of these also holds the tensors at the addresses in its key.
-_MADE: "weakref.WeakValueDictionary[Any, torch.Tensor]" = weakref.WeakValueDictionary()
+_MADE: "weakref.WeakValueDictionary[Hashable, torch.Tensor]" = weakref.WeakValueDictionary()
 
 
 class Recipe(NamedTuple):
@@ -33,8 +33,9 @@ def recipes(unit: Unit, source: Source) -> dict[Buffer, Recipe]:
         written.update(step.writes)
     for step in unit.set_up:
         # A product's body only names its tiles.
-        is_whole = isinstance(step, Kernel) and not isinstance(step.core, Contraction)
-        if is_whole and all(buffer in known for buffer in step.reads):
+        if not isinstance(step, Kernel) or isinstance(step.core, Contraction):
+            continue
+        if all(buffer in known for buffer in step.reads):
             emitted = source.emitted[step]
             parts = [known.get(buffer, Recipe(b"", ())) for buffer in emitted.buffers]
             text = repr((source.width, source.body(step), emitted.tasks, [part.digest for part in parts]))

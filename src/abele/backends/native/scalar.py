@@ -1,7 +1,7 @@
 """The value of one element, as an expression. Equal expressions are one object, so shared work is done once."""
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -38,7 +38,7 @@ class Buffer:
 
 
 _NO_VARS: frozenset[Var] = frozenset()
-_INTERNED: "weakref.WeakValueDictionary[Any, Scalar]" = weakref.WeakValueDictionary()
+_INTERNED: "weakref.WeakValueDictionary[Hashable, Scalar]" = weakref.WeakValueDictionary()
 
 
 class Scalar:
@@ -49,7 +49,7 @@ class Scalar:
     dtype: torch.dtype
     args: tuple[Any, ...]
     #: The arguments that are scalars or indices.
-    operands: tuple[Any, ...]
+    operands: tuple["Scalar | Index", ...]
     vars: frozenset[Var]
 
     def __new__(cls, op: str, dtype: torch.dtype, *args: Any) -> "Scalar":
@@ -81,7 +81,7 @@ class Scalar:
             value = value.ne(0) if wide == torch.bool else Scalar("cast", wide, value)
         return value if wide == dtype else Scalar("narrow", wide, value, dtype)
 
-    def binary(self, op: str, other: Any, result: torch.dtype | None = None) -> "Scalar":
+    def binary(self, op: str, other: "Operand", result: torch.dtype | None = None) -> "Scalar":
         first, second = _alike(self, other)
         return Scalar(op, result or first.dtype, first, second)
 
@@ -92,26 +92,26 @@ class Scalar:
         """A float's bits as an integer, or the reverse."""
         return Scalar("bits", _SAME_SIZE[self.dtype], self)
 
-    def __add__(self, other: Any) -> "Scalar":
+    def __add__(self, other: "Operand") -> "Scalar":
         return self.binary("or" if self.dtype == torch.bool else "add", other)
 
-    def __mul__(self, other: Any) -> "Scalar":
+    def __mul__(self, other: "Operand") -> "Scalar":
         if isinstance(other, int | float) and other == 1:
             return self
         return self.binary("and" if self.dtype == torch.bool else "mul", other)
 
     __radd__, __rmul__ = __add__, __mul__
 
-    def __sub__(self, other: Any) -> "Scalar":
+    def __sub__(self, other: "Operand") -> "Scalar":
         return self.binary("sub", other)
 
-    def __rsub__(self, other: Any) -> "Scalar":
+    def __rsub__(self, other: float) -> "Scalar":
         return const(other, self.dtype) - self
 
-    def __truediv__(self, other: Any) -> "Scalar":
+    def __truediv__(self, other: "Operand") -> "Scalar":
         return self.binary("div", other)
 
-    def __rtruediv__(self, other: Any) -> "Scalar":
+    def __rtruediv__(self, other: float) -> "Scalar":
         return const(other, self.dtype) / self
 
     def __neg__(self) -> "Scalar":
@@ -120,46 +120,46 @@ class Scalar:
     def __invert__(self) -> "Scalar":
         return self.unary("not")
 
-    def __and__(self, other: Any) -> "Scalar":
+    def __and__(self, other: "Operand") -> "Scalar":
         return self.binary("and", other)
 
-    def __or__(self, other: Any) -> "Scalar":
+    def __or__(self, other: "Operand") -> "Scalar":
         return self.binary("or", other)
 
-    def __xor__(self, other: Any) -> "Scalar":
+    def __xor__(self, other: "Operand") -> "Scalar":
         return self.binary("xor", other)
 
-    def __lt__(self, other: Any) -> "Scalar":
+    def __lt__(self, other: "Operand") -> "Scalar":
         return self._compare("lt", other)
 
-    def __le__(self, other: Any) -> "Scalar":
+    def __le__(self, other: "Operand") -> "Scalar":
         return self._compare("le", other)
 
-    def __gt__(self, other: Any) -> "Scalar":
+    def __gt__(self, other: "Operand") -> "Scalar":
         return self._compare("gt", other)
 
-    def __ge__(self, other: Any) -> "Scalar":
+    def __ge__(self, other: "Operand") -> "Scalar":
         return self._compare("ge", other)
 
-    def eq(self, other: Any) -> "Scalar":
+    def eq(self, other: "Operand") -> "Scalar":
         return self._compare("eq", other)
 
-    def ne(self, other: Any) -> "Scalar":
+    def ne(self, other: "Operand") -> "Scalar":
         return self._compare("ne", other)
 
-    def _compare(self, op: str, other: Any) -> "Scalar":
+    def _compare(self, op: str, other: "Operand") -> "Scalar":
         first, second = _alike(self, other)
         if first.dtype == torch.bool:
             first, second = first.to(torch.int32), second.to(torch.int32)
         return Scalar(op, torch.bool, first, second)
 
-    def maximum(self, other: Any) -> "Scalar":
+    def maximum(self, other: "Operand") -> "Scalar":
         return self.binary("or" if self.dtype == torch.bool else "max", other)
 
-    def minimum(self, other: Any) -> "Scalar":
+    def minimum(self, other: "Operand") -> "Scalar":
         return self.binary("and" if self.dtype == torch.bool else "min", other)
 
-    def where(self, chosen: Any, otherwise: Any) -> "Scalar":
+    def where(self, chosen: "Operand", otherwise: "Operand") -> "Scalar":
         chosen, otherwise = _alike(chosen, otherwise)
         return Scalar("where", chosen.dtype, self, chosen, otherwise)
 
@@ -170,8 +170,13 @@ class Scalar:
         raise TypeError("A Scalar has no value until its kernel runs.")
 
 
-def _alike(first: Any, second: Any) -> tuple[Scalar, Scalar]:
+#: A number takes the dtype of the scalar that it meets.
+Operand = Scalar | float
+
+
+def _alike(first: Operand, second: Operand) -> tuple[Scalar, Scalar]:
     if not isinstance(first, Scalar):
+        assert isinstance(second, Scalar)
         return const(first, second.dtype), second
     if not isinstance(second, Scalar):
         return first, const(second, first.dtype)
@@ -179,7 +184,7 @@ def _alike(first: Any, second: Any) -> tuple[Scalar, Scalar]:
     return first.to(dtype), second.to(dtype)
 
 
-def const(value: Any, dtype: torch.dtype) -> Scalar:
+def const(value: float, dtype: torch.dtype) -> Scalar:
     if dtype.is_floating_point:
         value = torch.tensor(value, dtype=torch.float64).to(dtype).item() if dtype != torch.float64 else float(value)
     elif dtype == torch.bool:
@@ -210,7 +215,7 @@ def total(dtype: torch.dtype) -> Scalar:
 
 def walk(roots: Iterable[Scalar | Index]) -> list[Any]:
     """Each scalar and index under `roots`, once, in a fixed order."""
-    seen: dict[Any, None] = {}
+    seen: dict[Scalar | Index, None] = {}
     pending = list(roots)[::-1]
     while pending:
         value = pending.pop()
@@ -220,7 +225,7 @@ def walk(roots: Iterable[Scalar | Index]) -> list[Any]:
     return list(seen)
 
 
-def bottom_up(root: Any, wanted: Callable[[Any], bool]) -> Iterator[Any]:
+def bottom_up(root: Scalar | Index, wanted: Callable[[Scalar | Index], bool]) -> Iterator[Any]:
     """What is `wanted` of `root` and under it, each after its operands. Expressions can be too deep for recursion.
 
     The caller must stop wanting each value that it is given.

@@ -2,9 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -269,7 +268,7 @@ class _Scheduler:
         self._calls[call] = step
         self.steps.append(step)
 
-    def dense(self, tensor: Tensor, avoiding: Any = ()) -> Dense:
+    def dense(self, tensor: Tensor, avoiding: Container[Buffer] = ()) -> Dense:
         """`tensor`, contiguous and in its own type, in a buffer that is not one of `avoiding`."""
         found = self._dense.get(tensor)
         if tensor.dtype not in COMPUTED_AS or not tensor.numel:

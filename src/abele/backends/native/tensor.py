@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import fx
@@ -12,6 +12,7 @@ from torch import fx
 from abele.backends.native.index import ZERO, Index, dot, flatten, strides_of, unflatten
 from abele.backends.native.packing import Packing
 from abele.backends.native.scalar import COMPUTED_AS, Buffer, Scalar, const, load
+from abele.ir.trees import Args, Kwargs
 
 Point = Sequence[Index]
 _SERIALS = itertools.count()
@@ -191,7 +192,9 @@ class Check(Tensor):
 class Delegated(Tensor):
     """A node that is left to its PyTorch kernel or Python function."""
 
-    def __init__(self, node: fx.Node, arguments: Any, sources: Iterable[Tensor], effect: bool, reason: str) -> None:
+    def __init__(
+        self, node: fx.Node, arguments: tuple[Args, Kwargs], sources: Iterable[Tensor], effect: bool, reason: str
+    ) -> None:
         super().__init__((), torch.bool, sources)
         self.node, self.arguments, self.effect, self.reason = node, arguments, effect, reason
         self.frozen = self.frozen and not effect
@@ -203,7 +206,7 @@ class CallResult(Tensor):
         self.path = path
 
 
-def full(shape: Iterable[int], value: Any, dtype: torch.dtype) -> Tensor:
+def full(shape: Iterable[int], value: float, dtype: torch.dtype) -> Tensor:
     scalar = const(value, COMPUTED_AS[dtype]).to(dtype)
     return Map(shape, dtype, [], lambda _: scalar, free=True)
 
@@ -283,7 +286,7 @@ def in_memory(source: Tensor, order: Sequence[int]) -> Tensor:
     return Map(source.shape, COMPUTED_AS[source.dtype], [source], source.at, order=order)
 
 
-def pointwise(function: Callable[..., Scalar], *operands: Any, dtype: torch.dtype | None = None) -> Tensor:
+def pointwise(function: Callable[..., Scalar], *operands: object, dtype: torch.dtype | None = None) -> Tensor:
     """Apply `function` to broadcast elements. Operands that are not tensors are passed as they are.
 
     The result's type is `dtype`, or else the one in which the first tensor is computed.
@@ -312,7 +315,7 @@ def from_boxes(
     shape: Sequence[int],
     dtype: torch.dtype,
     boxes: Sequence[tuple[Sequence[range], Tensor]],
-    fill: Any = 0,
+    fill: float = 0,
     order: Sequence[int] | None = None,
 ) -> Tensor:
     """Each value in its own box, which no other overlaps, and `fill` elsewhere."""
@@ -336,7 +339,7 @@ def from_boxes(
 
 
 def pad(
-    source: Tensor, margins: Sequence[tuple[int, int]], fill: Any = 0, order: Sequence[int] | None = None
+    source: Tensor, margins: Sequence[tuple[int, int]], fill: float = 0, order: Sequence[int] | None = None
 ) -> Tensor:
     """Add `(before, after)` elements to each of the last axes. A negative margin removes elements."""
     margins = [(0, 0)] * (source.ndim - len(margins)) + list(margins)

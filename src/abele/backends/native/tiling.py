@@ -1,9 +1,8 @@
 """Fits each product to the registers, and copies its operands into panels where reading them in place would be slow."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -103,7 +102,7 @@ class _Packer:
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self._vars: dict[tuple[int, int], Var] = {}
-        self._packed: dict[Any, Buffer] = {}
+        self._packed: dict[Hashable, Buffer] = {}
 
     def pack(
         self, user: Kernel, value: Scalar, across: Var | None, panel: int, dtype: torch.dtype = torch.float32

@@ -11,7 +11,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from abele.backends.native import cores
 from abele.cxx import compiler
@@ -33,7 +33,9 @@ _GCC_SKIPS = (
 _MOST_PROCESSES = 8
 
 
-def _start(command: Sequence[str], source: Any = subprocess.PIPE, output: Any = subprocess.PIPE) -> subprocess.Popen:
+def _start(
+    command: Sequence[str], source: int | IO[str] = subprocess.PIPE, output: int | IO[str] = subprocess.PIPE
+) -> subprocess.Popen:
     try:
         return subprocess.Popen(
             command,

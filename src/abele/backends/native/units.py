@@ -1,15 +1,14 @@
 """A routine as steps with their memory planned. The body of a loop or a branch is one too, within its caller's."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import fx
 
 from abele.backends.native import memory
 from abele.backends.native.fuse import fuse
-from abele.backends.native.kernel import Dense, HostCall, Kernel
+from abele.backends.native.kernel import Dense, HostCall, Kernel, Step
 from abele.backends.native.lowering import lower
 from abele.backends.native.scalar import Buffer
 from abele.backends.native.schedule import schedule
@@ -37,7 +36,7 @@ class Unit:
         its other slots only if it does not raise."""
         lowered = lower(routine, streamed, frozen)
         self.routine, self.slots = routine, lowered.slots
-        steps: list[Any] = schedule(lowered, target, undoable=not nested)
+        steps = schedule(lowered, target, undoable=not nested)
         # Fusing again folds the copies that tiling adds into the kernels that make their sources.
         steps = fuse(tile_products(fuse(steps, target), target), target) if fuses else tile_products(steps, target)
         self.steps = [part for step in steps for part in _expanded(step, target, fuses)]
@@ -98,7 +97,11 @@ class Loop(Region):
     trips: float = 1
 
 
-def _expanded(step: Any, target: Target, fuses: bool) -> list[Any]:
+#: What a unit runs.
+UnitStep = Step | Region
+
+
+def _expanded(step: Step, target: Target, fuses: bool) -> Sequence[UnitStep]:
     if not isinstance(step, HostCall) or not step.node or step.node.target not in (run_loop, run_branch):
         return [step]
     specs = spec_of(step.node)

@@ -2,13 +2,13 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 from abele.capture.arguments import Arguments
 from abele.capture.structure import Mismatch
 from abele.frontends.poptorch.errors import Error
 from abele.frontends.poptorch.settings import require
 from abele.ir import TensorSpec
+from abele.ir.trees import Args, Kwargs
 
 _REQUIRED = inspect.Parameter.empty
 _MORE = "set ABELE_SHAPES, or call abele.configure(model, shapes=N), to allow that many programs on the same weights"
@@ -42,7 +42,7 @@ class Signature:
         self._any_name = any(p.kind == p.VAR_KEYWORD for p in parameters)
         self._names = list(self._ordered)
 
-    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    def bind(self, args: Args, kwargs: Kwargs) -> Arguments:
         values, names, count = list(args), self._names, len(args)
         if count > len(names):
             require(self._rest, f"Too many arguments provided: expected {names} ({len(names)}) but got {count}.")

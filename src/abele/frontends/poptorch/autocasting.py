@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import nn
@@ -12,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from abele.frontends.poptorch import context
 from abele.frontends.poptorch.cast_policy import name_of
 from abele.frontends.poptorch.enums import HalfFloatCastingBehavior
-from abele.ir.trees import leaves, map_leaves
+from abele.ir.trees import Args, Kwargs, leaves, map_leaves
 
 _BOTH = frozenset({torch.float16, torch.float32})
 #: Functions that the SDK saw as another, whose rule they follow unless they have their own.
@@ -64,10 +63,12 @@ class _Casting(TorchFunctionMode):
         if context.current() is self.this and self.layers and self.layers[-1] is module:
             self.layers.pop()
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         kwargs, name = kwargs or {}, name_of(func)
         is_kept = name in _LEFT_ALONE or name.endswith(("_", "_as", "_like")) or name.startswith("new")
-        is_kept = is_kept or kwargs.get("out") is not None or kwargs.get("inplace")
+        is_kept = is_kept or kwargs.get("out") is not None or bool(kwargs.get("inplace"))
         if is_kept or not self.enabled or context.current() is not self.this:
             return func(*args, **kwargs)
         mixed = _BOTH.issubset(operand.dtype for operand in leaves((args, kwargs), torch.Tensor))

@@ -5,7 +5,7 @@ import functools
 import os
 from collections.abc import Callable
 from numbers import Integral
-from typing import Any
+from typing import ParamSpec, TypeVar
 
 import torch
 
@@ -22,6 +22,8 @@ from abele.frontends.poptorch.strategies import (
 )
 from abele.torch_compat.modules import forward_pre_hooks
 
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 _MOST_IPUS = 64
 
 
@@ -169,7 +171,7 @@ class LegacyBeginBlockFn(torch.nn.Module):
         self._layer_to_call = layer_to_call
         self._begin = _BlockHook(user_id, ipu_id)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> object:
         self._begin()
         return self._layer_to_call(*args, **kwargs)
 
@@ -186,12 +188,14 @@ def BeginBlock(layer_to_call: object, user_id: str | None = None, ipu_id: int | 
     return layer_to_call
 
 
-def BlockFunction(user_id: str | None = None, ipu_id: int | None = None) -> Callable[..., Any]:
+def BlockFunction(
+    user_id: str | None = None, ipu_id: int | None = None
+) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
     """A decorator that runs a function inside a `Block`."""
 
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+    def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
         @functools.wraps(function)
-        def in_block(*args: Any, **kwargs: Any) -> Any:
+        def in_block(*args: _P.args, **kwargs: _P.kwargs) -> _R:
             with Block(user_id, ipu_id):
                 return function(*args, **kwargs)
 

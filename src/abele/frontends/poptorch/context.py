@@ -28,14 +28,14 @@ class Pass(Placing):
     #: The open name scopes, outermost first. They prefix the names of tensors.
     scopes: list[str] = field(default_factory=list)
     #: Entered around a call to the host while tracing. Unlike the pass, that runs again on every micro-batch.
-    on_host: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    on_host: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
     #: State that an op keeps for the length of the pass, under a key of its own.
     notes: dict[str, Any] = field(default_factory=dict)
 
 
 _current: ContextVar[Pass | None] = ContextVar("poptorch_pass", default=None)
 #: Each gives a context that is open during every pass. A front end adapts its library with one.
-surroundings: list[Callable[[], contextlib.AbstractContextManager[Any]]] = []
+surroundings: list[Callable[[], contextlib.AbstractContextManager[object]]] = []
 
 
 def registerGeometricCustomArgParsers() -> None:

@@ -181,5 +181,5 @@ class _Shard(torch.utils.data.Dataset):
     def __len__(self) -> int:
         return self._length
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> object:
         return self._dataset[int(self._order[index])]

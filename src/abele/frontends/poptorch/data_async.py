@@ -118,7 +118,7 @@ class _Items(torch.utils.data.IterableDataset):
     def __init__(self, source: Any) -> None:
         self.source = source
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         if hasattr(self.source, "__iter__") or not hasattr(self.source, "__len__"):
             return iter(self.source)
         return (self.source[index] for index in range(len(self.source)))

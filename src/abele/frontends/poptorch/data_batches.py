@@ -12,7 +12,9 @@ from abele.frontends.poptorch.errors import Error
 from abele.frontends.poptorch.parsers import parser_for
 
 
-def combined(batches: Iterable[Any], count: int, drop_last: bool, dropped: Callable[[int], None]) -> Iterator[Any]:
+def combined(
+    batches: Iterable[object], count: int, drop_last: bool, dropped: Callable[[int], None]
+) -> Iterator[object]:
     """Join each `count` batches into one."""
     source = iter(batches)
     while group := list(itertools.islice(source, count)):
@@ -22,7 +24,9 @@ def combined(batches: Iterable[Any], count: int, drop_last: bool, dropped: Calla
             yield _join(group)
 
 
-def rebatched(batches: Iterable[Any], size: int, drop_last: bool, dropped: Callable[[int], None]) -> Iterator[Any]:
+def rebatched(
+    batches: Iterable[object], size: int, drop_last: bool, dropped: Callable[[int], None]
+) -> Iterator[object]:
     """The same rows in the same order, `size` at a time."""
     parts, held = [], 0
     for batch in batches:

@@ -36,7 +36,7 @@ class _Copying(ForkContext):
         return ForkProcess(target=self._run, args=(target, args))
 
     def _run(self, target: Callable[..., None], args: Sequence[object]) -> None:
-        copies: dict[int, Any] = {}
+        copies: dict[int, object] = {}
         with contextlib.suppress(Exception), io.BytesIO() as file:  # What cannot be pickled is read as it is.
             _Pickler(file, protocol=4).dump(self._originals)
             copies = dict(zip(map(id, self._originals), pickle.loads(file.getbuffer()), strict=True))

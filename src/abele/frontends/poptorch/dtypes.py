@@ -67,7 +67,7 @@ def like(value: Any, target: Tensor) -> Any:
 
 
 def _changed(
-    args: Arguments, kwargs: Keywords, where: tuple[int, str], change: Callable[[Any], Any]
+    args: Arguments, kwargs: Keywords, where: tuple[int, str], change: Callable[[object], object]
 ) -> tuple[Arguments, Keywords]:
     position, keyword = where
     if keyword in kwargs:
@@ -75,11 +75,11 @@ def _changed(
     return (*args[:position], *map(change, args[position : position + 1]), *args[position + 1 :]), kwargs
 
 
-def _as_index(value: Any) -> Any:
+def _as_index(value: object) -> object:
     return value.long() if isinstance(value, Tensor) and value.dtype in _NARROW_INTEGERS else value
 
 
-def _as_mask(value: Any) -> Any:
+def _as_mask(value: Any) -> object:
     if type(value) in (tuple, list):
         return type(value)(map(_as_mask, value)) if any(isinstance(item, Tensor) for item in value) else value
     return value.bool() if isinstance(value, Tensor) and value.dtype == torch.uint8 else value
@@ -94,7 +94,7 @@ def _fitted(value: Any, dtype: torch.dtype) -> Any:
 
 
 def conformed(
-    function: Any, family: str, is_in_place: bool, args: Arguments, kwargs: Keywords
+    function: object, family: str, is_in_place: bool, args: Arguments, kwargs: Keywords
 ) -> tuple[Arguments, Keywords]:
     """The arguments of a function, as torch takes them. Its `family` is its name without a last underscore."""
     if family in _INDICES:
@@ -109,7 +109,7 @@ def conformed(
     if family in VALUES and first is not None:
         is_float = first.is_floating_point()
 
-        def cast(value: Any) -> Any:
+        def cast(value: object) -> object:
             return (
                 value.to(first.dtype)
                 if is_float and isinstance(value, Tensor) and value.is_floating_point()
@@ -135,7 +135,7 @@ def in_one_dtype(is_in_place: bool, args: Arguments, kwargs: Keywords) -> tuple[
     return replacing(args, kwargs, led)
 
 
-def into(function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+def into(function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> object:
     """Call a function whose `out` may be int32 where it gives int64."""
     out = kwargs["out"]
     targets = list(out) if isinstance(out, tuple | list) else [out]

@@ -6,7 +6,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -17,6 +17,8 @@ from abele.frontends.poptorch.executor import VERSION
 from abele.frontends.poptorch.log import logger, setLogLevel
 from abele.frontends.poptorch.ownership import Ownership
 from abele.frontends.poptorch.parsers import parser_for
+
+_Wrapped = TypeVar("_Wrapped")
 
 
 def ipuHardwareIsAvailable(num_ipus: int = 1) -> bool:
@@ -53,7 +55,7 @@ def isWrapped(obj: object) -> bool:
     return isinstance(obj, torch.nn.Module) and Ownership.of(obj).trainer() is not None
 
 
-def unwrapIfWrapped(obj: Any) -> Any:
+def unwrapIfWrapped(obj: _Wrapped) -> _Wrapped:
     """The same object: Abele never changes the class of a module or a parameter."""
     return obj
 
@@ -73,7 +75,7 @@ class OptimizerWrapper(torch.nn.Module):
         super().__init__()
         self.model, self.optimizer = model, optimizer
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> object:
         return self.model(*args, **kwargs)
 
 
@@ -168,7 +170,7 @@ class _Distribution(importlib.metadata.Distribution):
     def read_text(self, filename: str) -> str | None:
         return f"Metadata-Version: 2.1\nName: poptorch\nVersion: {VERSION}\n" if filename == "METADATA" else None
 
-    def locate_file(self, path: Any) -> Any:
+    def locate_file(self, path: str | os.PathLike[str]) -> Any:
         return importlib.metadata.distribution("abele").locate_file(path)
 
     def find_distributions(self, context: object = None) -> list[importlib.metadata.Distribution]:

@@ -8,11 +8,8 @@ from typing import Any
 import torch
 
 from abele.capture.observer import changes_in_place, replacing, tensors_among
-from abele.frontends.poptorch.dtypes import conformed, in_one_dtype, into
+from abele.frontends.poptorch.dtypes import Arguments, Keywords, conformed, in_one_dtype, into
 from abele.frontends.poptorch.errors import Error
-
-Arguments = tuple[Any, ...]
-Keywords = dict[str, Any]
 
 
 def _names(text: str) -> frozenset[str]:
@@ -95,7 +92,7 @@ def call(function: Callable[..., Any], name: str, args: Arguments, kwargs: Keywo
     return _cast((result,), {}, dtypes[0])[0][0]
 
 
-def _in_any_dtype(function: Callable[..., Any], name: str, args: Arguments, kwargs: Keywords) -> Any:
+def _in_any_dtype(function: Callable[..., object], name: str, args: Arguments, kwargs: Keywords) -> object:
     try:
         return function(*args, **kwargs)
     except (RuntimeError, AssertionError) as error:
@@ -161,7 +158,9 @@ def without_dropout(name: str, args: Arguments, kwargs: Keywords) -> tuple[Argum
     return args, kwargs | {keyword: 0.0}
 
 
-def _fixed_bincount(input: torch.Tensor, weights: torch.Tensor | None = None, minlength: int = 0) -> Any:
+def _fixed_bincount(
+    input: torch.Tensor, weights: torch.Tensor | None = None, minlength: int = 0
+) -> torch.Tensor | None:
     """On an IPU `minlength` is the length, so the shape is fixed. A value past it is an error when the model runs."""
     if not minlength or input.dim() != 1 or input.is_floating_point():
         return None
@@ -172,7 +171,7 @@ def _fixed_bincount(input: torch.Tensor, weights: torch.Tensor | None = None, mi
     return weights.new_zeros(minlength).index_add(0, input.long(), weights)
 
 
-def _real_device(value: Any, device: torch.device) -> Any:
+def _real_device(value: object, device: torch.device) -> object:
     named = value.type if isinstance(value, torch.device) else value.partition(":")[0] if isinstance(value, str) else ""
     return device if named == "ipu" else value
 

@@ -1,13 +1,14 @@
 """Finding the loss: what `identity_loss` marks, or the scalar that is returned, or the last loss function's result."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 from abele.frontends.poptorch import context
 from abele.frontends.poptorch.errors import Error
 from abele.frontends.poptorch.settings import require
+from abele.ir.trees import Args
 from abele.torch_compat.autograd import nodes_behind
 from abele.trace import user_line
 
@@ -43,7 +44,7 @@ class Losses:
         self.found: list[Tensor] = []
         self._is_marked = False
         self._inputs: set[int] = set()
-        self._nodes: dict[Any, int] = {}
+        self._nodes: dict[object, int] = {}
         self._origins: dict[int, _Origin] = {}
 
     def add(self, loss: Tensor, is_marked: bool = False) -> None:
@@ -56,13 +57,16 @@ class Losses:
         if loss.grad_fn is not None:
             self._nodes[loss.grad_fn] = index
 
-    def follow(self, function: str, args: Any, inputs: list[Tensor], results: list[Tensor]) -> None:
+    def follow(self, function: str, args: Args, inputs: list[Tensor], results: list[Tensor]) -> None:
         """Note that a torch function made `results` from `inputs`."""
         if not (origins := [self._origins[id(tensor)] for tensor in inputs if id(tensor) in self._origins]):
             return
         _, _, line, is_multiple = origins[0]
         is_first = bool(args) and args[0] is origins[0].tensor
-        if not (is_first and (function in _HARMLESS or (function in ("mean", "__getitem__") and args[0].numel() == 1))):
+        if not (
+            is_first
+            and (function in _HARMLESS or (function in ("mean", "__getitem__") and origins[0].tensor.numel() == 1))
+        ):
             is_scaling = function in _SCALING and len(inputs) == 1 and (is_first or "mul" in function)
             line, is_multiple = user_line(), is_multiple and is_scaling
         losses = frozenset().union(*(origin.losses for origin in origins))

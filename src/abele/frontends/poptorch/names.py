@@ -5,7 +5,6 @@ import functools
 import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import torch
 
@@ -43,7 +42,7 @@ class TensorNames:
             if GRADIENT + name in self._anchors:
                 self.gradients[GRADIENT + name] = tensor
 
-    def add_result(self, scopes: list[str], function: str, result: Any, inputs: list[torch.Tensor]) -> Any:
+    def add_result(self, scopes: list[str], function: str, result: object, inputs: list[torch.Tensor]) -> object:
         """Name what a torch function returned, and give what the model should go on with."""
         label = "/".join([*scopes, "".join(word.capitalize() for word in function.split("_"))])
         suffix = f"/{self._uses[label]}" if self._uses[label] else ""

@@ -1,6 +1,6 @@
 """PopTorch's own operations. Each also works when the model is called as ordinary PyTorch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -154,7 +154,7 @@ def ipu_print_tensor(
     return ops.print_tensor(tensor, title, style, print_gradient=bool(print_gradient)) if isRunningOnIpu() else tensor
 
 
-def recomputationCheckpoint(*tensors: Any) -> Any:
+def recomputationCheckpoint(*tensors: torch.Tensor | Sequence[torch.Tensor]) -> torch.Tensor | Sequence[torch.Tensor]:
     """Return the tensors, marked as kept for the backward pass, which computes again whatever led up to them."""
     if len(tensors) == 1 and isinstance(tensors[0], list | tuple):
         return type(tensors[0])(_checkpoints(tensors[0]))

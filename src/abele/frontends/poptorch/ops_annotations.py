@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -13,6 +13,9 @@ from abele.frontends.poptorch.enums import MultiConvPlanType, OverlapMode
 from abele.frontends.poptorch.errors import Error
 from abele.frontends.poptorch.ops_checks import need_tensor
 from abele.frontends.poptorch.strategies import PipelinedExecution
+from abele.ir.trees import Args, Kwargs
+
+_Nest = TypeVar("_Nest")
 
 
 def nop(tensor: torch.Tensor) -> torch.Tensor:
@@ -27,7 +30,7 @@ def set_available_memory(tensor: torch.Tensor, available_memory_proportion: floa
     return tensor
 
 
-def set_overlap_for_input(input_tensors: Any, mode: OverlapMode) -> Any:
+def set_overlap_for_input(input_tensors: _Nest, mode: OverlapMode) -> _Nest:
     """Return the tensors, which must be inputs of the model. The mode overlapped copies to the IPU with its work."""
     this = context.current()
     if this and not {id(tensor) for tensor in tensors_in(input_tensors)} <= set(map(id, this.inputs)):
@@ -35,12 +38,12 @@ def set_overlap_for_input(input_tensors: Any, mode: OverlapMode) -> Any:
     return _mark(input_tensors, mode, "overlapped inputs")
 
 
-def set_overlap_for_output(output_tensors: Any, mode: OverlapMode) -> Any:
+def set_overlap_for_output(output_tensors: _Nest, mode: OverlapMode) -> _Nest:
     """Return the tensors, which the model must return. The mode overlapped copies from the IPU with its work."""
     return _mark(output_tensors, mode, "overlapped outputs")
 
 
-def _mark(structure: object, mode: OverlapMode, kind: str) -> object:
+def _mark(structure: _Nest, mode: OverlapMode, kind: str) -> _Nest:
     if not isinstance(mode, OverlapMode):
         raise Error(f"mode must be a poptorch.OverlapMode, not {mode!r}.")
     this = context.current()
@@ -108,7 +111,9 @@ class NameScope:
 class _ConvolutionCounter(TorchFunctionMode):
     count = 0
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         self.count += getattr(func, "__name__", "").startswith("conv")
         return func(*args, **(kwargs or {}))
 
@@ -117,7 +122,7 @@ class MultiConv:
     """A context around convolutions that an IPU would run side by side. Here they run in turn."""
 
     def __init__(self) -> None:
-        self._settings: dict[str, Any] = {}
+        self._settings: dict[str, object] = {}
 
     def availableMemoryProportions(self, value: float | list[float] | None) -> Self:
         if value is not None and not _all_are(value, float):
@@ -166,10 +171,10 @@ class MultiConv:
         if type is None and not counter.count:
             raise Error("Unexpected end_multi_conv: there is no convolution inside this poptorch.MultiConv.")
         for name, setting in self._settings.items():
-            if type is None and len(_listed(setting)) not in (1, counter.count):
+            if type is None and (count := len(_listed(setting))) not in (1, counter.count):
                 raise Error(
-                    f"MultiConv.{name} lists {len(setting)} values for {counter.count} convolutions: the number of "
-                    f"{name} parameter sets ({len(setting)}) does not match the number of input sets ({counter.count})."
+                    f"MultiConv.{name} lists {count} values for {counter.count} convolutions: the number of "
+                    f"{name} parameter sets ({count}) does not match the number of input sets ({counter.count})."
                 )
 
 

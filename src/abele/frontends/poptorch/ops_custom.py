@@ -1,7 +1,6 @@
 """Users' own code in the middle of a model: host calls and custom ops."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +12,7 @@ from abele.frontends.poptorch import context
 from abele.frontends.poptorch.errors import Error
 from abele.frontends.poptorch.ops_checks import poptorch_errors
 from abele.ir import TensorSpec
+from abele.ir.trees import Args, Kwargs
 from abele.trace.rehearsal import answers, is_rehearsal
 
 _FLOAT_MAX = float(np.finfo(np.float32).max)
@@ -36,7 +36,7 @@ class CPU:
             layer_to_call.requires_grad_(False)
 
     @poptorch_errors
-    def __call__(self, *input: Any, **kwargs: Any) -> Any:
+    def __call__(self, *input: object, **kwargs: object) -> object:
         tensors = tensors_in((input, kwargs))
         if context.isRunningOnIpu():
             call = _HostFunction(self._layer_to_call, str(self._ID), (input, kwargs))
@@ -64,10 +64,10 @@ class CPU:
 class _HostFunction:
     """A call with nested arguments and results, as a function of flat tensors."""
 
-    def __init__(self, function: Callable[..., Any], name: str, arguments: tuple[Any, ...]) -> None:
+    def __init__(self, function: Callable[..., object], name: str, arguments: tuple[Args, Kwargs]) -> None:
         self.function, self.name, self.arguments = function, name, without_values(arguments)
         self.is_flat = not arguments[1] and all(isinstance(argument, torch.Tensor) for argument in arguments[0])
-        self.result: Any = None
+        self.result: object = None
 
     def _key(self, tensors: Iterable[torch.Tensor]) -> tuple[object, ...]:
         return self.name, getattr(self.function, "__code__", type(self.function)), *map(TensorSpec.of, tensors)

@@ -39,7 +39,7 @@ class LiveState(defaultdict[Any, Any]):
 
     source: Source | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return defaultdict, (dict,), None, None, iter(self.items())
 
     def copy(self) -> Any:
@@ -51,7 +51,7 @@ class LiveState(defaultdict[Any, Any]):
 def _after_fetching(name: str) -> Callable[..., object]:
     plain = getattr(defaultdict, name)
 
-    def method(self: LiveState, *args: Any, **kwargs: Any) -> Any:
+    def method(self: LiveState, *args: object, **kwargs: object) -> object:
         if self.source:
             self.source.fetch()
         return plain(self, *args, **kwargs)
@@ -70,7 +70,7 @@ def source_of(state: object) -> Source | None:
     return state.source if isinstance(state, LiveState) else None
 
 
-def fingerprint(state: Mapping[Any, Any]) -> int:
+def fingerprint(state: Mapping[Tensor, object]) -> int:
     """A checksum that shows whether the user, or an eager step, has changed the state, by whatever route."""
     return sum(_checksum(entry) for entry in state.values() if isinstance(entry, dict))
 
@@ -117,7 +117,7 @@ class _Hooks:
 
     def __init__(self) -> None:
         self._named: dict[str, object] = {}
-        self._left_out: dict[object, object] = {}
+        self._left_out: dict[Tensor, object] = {}
         self._loading: dict[str, Any] = {}
 
     def before_saving(self, optimizer: torch.optim.Optimizer) -> None:
@@ -129,12 +129,12 @@ class _Hooks:
         left_out = [key for key in optimizer.state if isinstance(key, Tensor) and id(key) not in held]
         self._left_out = {key: optimizer.state.pop(key) for key in left_out}
 
-    def after_saving(self, optimizer: Any, saved: dict[str, Any]) -> dict[str, Any]:
+    def after_saving(self, optimizer: torch.optim.Optimizer, saved: dict[str, object]) -> dict[str, object]:
         optimizer.state.update(self._left_out)
         named, self._named, self._left_out = self._named, {}, {}
         return saved | snapshot(named | {"state": saved["state"]}, {})
 
-    def before_loading(self, optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    def before_loading(self, optimizer: torch.optim.Optimizer, saved: dict[str, object]) -> None:
         self._loading = saved
 
     def after_loading(self, optimizer: torch.optim.Optimizer) -> None:

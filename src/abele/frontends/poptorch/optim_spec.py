@@ -163,12 +163,12 @@ def settle_mean_strategy(spec: OptimizerSpec, options: Options, is_compiled: boo
         )
 
 
-def added_settings(optimizer: torch.optim.Optimizer | None) -> dict[str, Any]:
+def added_settings(optimizer: torch.optim.Optimizer | None) -> dict[str, object]:
     """PopTorch's settings on an optimizer. They count on one of torch's too, whose copies leave them out."""
     return {name: getattr(optimizer, name) for name in _ADDED if hasattr(optimizer, name)}
 
 
-def _values(rule: str, group: dict[str, Any]) -> dict[str, float]:
+def _values(rule: str, group: dict[str, Mapping[str, object]]) -> dict[str, float]:
     values = {name: _number(group.get(name), name) for name in _VALUES[rule]}
     if rule in ("adam", "lamb"):
         require(len(group["betas"]) == 2, f"Expected a pair for betas but got {group['betas']}.")

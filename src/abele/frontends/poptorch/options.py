@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self
 
 import torch
 
@@ -289,7 +289,7 @@ class Options(Settings):
         options_file.apply_json(self, string, "the JSON options")
         return self
 
-    def toDict(self) -> dict[str, Any]:
+    def toDict(self) -> dict[str, object]:
         """Every recorded value, in one flat dictionary."""
         require(not self.defaultOutputMode(), "An output mode must be picked before serialisation. Call outputMode().")
         merged = self._execution_strategy.backendOptions() | self._popart.options | self._values

@@ -1,7 +1,7 @@
 """Containers of the user's own among a model's arguments and results."""
 
 import abc
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ class ICustomArgParser(abc.ABC):
     """Teaches PopTorch to take apart and rebuild a container type of the user's own."""
 
     @abc.abstractmethod
-    def yieldTensors(self, struct: Any) -> Any:
+    def yieldTensors(self, struct: Any) -> Iterable[torch.Tensor]:
         """Yield each tensor in `struct`, always in the same order."""
 
     @abc.abstractmethod

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 
@@ -10,6 +9,7 @@ from abele.capture.arguments import Arguments
 from abele.capture.structure import Mismatch, tensors_in, with_tensors
 from abele.frontends.poptorch.arguments import Signature, refusal
 from abele.frontends.poptorch.program import CompiledModule
+from abele.ir.trees import Args, Kwargs
 
 
 class ArgsParser:
@@ -17,9 +17,9 @@ class ArgsParser:
 
     class Args:
         def __init__(self) -> None:
-            self.args: list[Any] = []
+            self.args: list[object] = []
             self.arg_names: list[str] = []
-            self.kwargs: dict[str, Any] = {}
+            self.kwargs: dict[str, object] = {}
 
         def appendArg(self, arg: object, name: str) -> None:
             self.args.append(arg)
@@ -63,7 +63,7 @@ class ArgsParser:
             raise TypeError(f"Expected a torch.nn.Module or a callable, but got {type(model).__name__}.")
         self._signature = Signature(model.forward if isinstance(model, torch.nn.Module) else model)
 
-    def __call__(self, args: Iterable[Any], kwargs: dict[str, Any], fast_path: bool = False) -> "ArgsParser.Args":
+    def __call__(self, args: Iterable[object], kwargs: dict[str, object], fast_path: bool = False) -> "ArgsParser.Args":
         bound, result = self._signature.bind(tuple(args), kwargs), ArgsParser.Args()
         result.args, result.arg_names, result.kwargs = bound.args, list(bound.arg_names), bound.kwargs
         return result
@@ -72,11 +72,11 @@ class ArgsParser:
 class _Parsed(Signature):
     """A model's signature, behind a parser that a library has put in."""
 
-    def __init__(self, function: Callable[..., Any], parser: Any) -> None:
+    def __init__(self, function: Callable[..., object], parser: "ArgsParser") -> None:
         super().__init__(function)
         self._parser = parser
 
-    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    def bind(self, args: Args, kwargs: Kwargs) -> Arguments:
         parsed = self._parser(args, kwargs, False)
         return super().bind(tuple(parsed.args), parsed.kwargs)
 
@@ -97,6 +97,6 @@ class PrivateNames:
         return vars(self).setdefault("_parser", ArgsParser(self._model))
 
     @_args_parser.setter
-    def _args_parser(self, parser: object) -> None:
+    def _args_parser(self, parser: "ArgsParser | None") -> None:
         vars(self)["_parser"], forward = parser, self._model.forward
         self._signature = Signature(forward) if parser is None else _Parsed(forward, parser)

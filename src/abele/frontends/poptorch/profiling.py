@@ -5,7 +5,7 @@ import inspect
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from torch.profiler import record_function
@@ -26,7 +26,7 @@ class TraceChannel:
     enabled: bool = True
     _open: _OpenRanges = field(default_factory=_OpenRanges, repr=False)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[str, bool]]:
         return TraceChannel, (self.name, self.enabled)
 
 
@@ -112,7 +112,7 @@ def _instrument_special(obj: object, name: str, channel: TraceChannel) -> None:
         return
 
     @functools.wraps(plain)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def method(self: object, *args: object, **kwargs: object) -> object:
         own = vars(self).get(marker)
         return (instrument_fn(own)(plain) if own else plain)(self, *args, **kwargs)
 

@@ -109,7 +109,7 @@ def arguments_in(filename: str | os.PathLike[str], options: Options, training: b
     return Arguments(**{name: _decode(value) for name, value in arguments.items()})
 
 
-def _encode(value: Any) -> Any:
+def _encode(value: Any) -> object:
     """Arguments as JSON, in which tensors are shapes and dtypes. Raises `TypeError` for types of the user's own."""
     if isinstance(value, torch.Tensor):
         return {"tensor": [list(value.shape), str(value.dtype).removeprefix("torch.")]}

@@ -36,7 +36,7 @@ class Freezable:
     def _unfreeze(self) -> None:
         self._freeze(False)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         memo[id(self)] = twin = object.__new__(type(self))
         vars(twin).update(copy.deepcopy(vars(self), memo), _is_frozen=False)
         return twin
@@ -73,7 +73,7 @@ class Settings(Freezable):
     def deleteIfExists(self, option: str) -> None:
         self._values.pop(option, None)
 
-    def toDict(self) -> dict[str, Any]:
+    def toDict(self) -> dict[str, object]:
         return dict(self._values)
 
     def __getattr__(self, name: str) -> Any:

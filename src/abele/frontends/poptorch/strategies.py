@@ -96,7 +96,7 @@ class ExecutionStrategy:
         if this := placing.get():
             this.strategy = None
 
-    def backendOptions(self) -> dict[str, Any]:
+    def backendOptions(self) -> dict[str, object]:
         return {"execution_mode": self._mode}
 
 
@@ -151,7 +151,7 @@ class PhasedExecution(ExecutionStrategy):
         self._separate_backward_phase = use
         return self
 
-    def backendOptions(self) -> dict[str, Any]:
+    def backendOptions(self) -> dict[str, object]:
         return super().backendOptions() | {
             "separate_backward_phase": self._separate_backward_phase,
             "tensors_liveness": self._tensors_liveness.value,

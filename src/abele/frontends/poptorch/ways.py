@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from abele.adapters.transformers import static_caches
+from abele.capture.arguments import Arguments
 from abele.capture.forward import Capture
 from abele.capture.observer import tensors_among
 from abele.capture.ways import Pass, Ways
@@ -31,7 +32,7 @@ from abele.trace.placement import HOST
 from abele.trace.rehearsal import is_rehearsal
 
 IPU = torch.device("ipu", 0)
-_DEVICE_QUESTIONS: dict[str, Any] = {"device": IPU, "is_ipu": True, "is_cpu": False, "is_cuda": False}
+_DEVICE_QUESTIONS: dict[str, torch.device | bool] = {"device": IPU, "is_ipu": True, "is_cpu": False, "is_cuda": False}
 
 
 class IpuWays(Ways):
@@ -48,7 +49,7 @@ class IpuWays(Ways):
     def compiling(self) -> contextlib.AbstractContextManager[object]:
         return compile_hooks()
 
-    def begin(self, capture: Capture, arguments: Any, weights: Tensors, inputs: list[Tensor]) -> Pass:
+    def begin(self, capture: Capture, arguments: Arguments, weights: Tensors, inputs: list[Tensor]) -> Pass:
         return _OnIpu(self, capture, arguments, weights, inputs)
 
     def concede(self) -> bool:
@@ -58,7 +59,9 @@ class IpuWays(Ways):
 
 
 class _OnIpu(Pass):
-    def __init__(self, ways: IpuWays, capture: Capture, arguments: Any, weights: Tensors, inputs: list[Tensor]) -> None:
+    def __init__(
+        self, ways: IpuWays, capture: Capture, arguments: Arguments, weights: Tensors, inputs: list[Tensor]
+    ) -> None:
         self.ways, self.given, self.module = ways, capture.given, capture.module
         training, options = capture.given.training, ways.options
         self.device = HOST if is_tracing() else capture.device
@@ -147,7 +150,7 @@ class _OnIpu(Pass):
             self.losses.add(results[0])
         return self.names.add_result(this.scopes, name, result, inputs) if self.names else result
 
-    def returned(self, result: Any) -> Any:
+    def returned(self, result: object) -> object:
         return static_caches.without(result, self.caches)
 
     def finish(self, outputs: list[Tensor]) -> Result:

@@ -4,7 +4,6 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +16,7 @@ from abele.onnx.files import checked_shape, torch_dtype
 from abele.onnx.registry import GRAPHCORE, ONNX, Verbatim, graphcore, lowers
 from abele.onnx.unsigned import signed
 from abele.ops.bodies import local
+from abele.torch_compat.autograd import Context
 
 
 def _unary(op: str, function: Callable[[Tensor], Tensor], domain: str = ONNX) -> None:
@@ -74,7 +74,7 @@ def same_type(call: NodeContext, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _binary(
-    op: str, function: Callable[..., Tensor], domain: str = ONNX, types: Callable[..., Any] = same_type
+    op: str, function: Callable[..., Tensor], domain: str = ONNX, types: Callable[..., Sequence[Tensor]] = same_type
 ) -> None:
     @lowers(op, domain=domain)
     def rule(a: Tensor, b: Tensor, *, call: NodeContext, broadcast: int = 0, axis: int | None = None) -> Tensor:
@@ -178,12 +178,12 @@ class EveryTie(torch.autograd.Function):
     """A maximum or minimum whose whole gradient goes to each element that equals it, where torch shares it out."""
 
     @staticmethod
-    def forward(context: Any, extreme: Tensor, *sources: Tensor) -> Tensor:
+    def forward(context: Context, extreme: Tensor, *sources: Tensor) -> Tensor:
         context.save_for_backward(extreme, *sources)
         return extreme.clone()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(context: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
         extreme, *sources = context.saved_tensors
         return None, *(torch.where(source == extreme, gradient, 0).sum_to_size(source.shape) for source in sources)
 
@@ -225,14 +225,16 @@ def with_corners(call: NodeContext, y: Tensor, x: Tensor, corners: Sequence[floa
 
 @lowers("Clip", since=12)
 @lowers("Clip", fixed=["min", "max"])
-def clip(x: Tensor, min: Any = None, max: Any = None, *, call: NodeContext) -> Tensor:
+def clip(
+    x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None, *, call: NodeContext
+) -> Tensor:
     """The bounds are attributes up to opset 10. PopART never trains them."""
-    y, corners = x, []
+    y, corners = x, list[Tensor | float]()
     for bound, clamp in (min, torch.clamp_min), (max, torch.clamp_max):
         if isinstance(bound, Tensor):
             corners.append((bound.detach() if call.legacy else bound).reshape(()).to(x.dtype))
         else:
-            limits: Any = torch.finfo(x.dtype) if x.is_floating_point() else torch.iinfo(x.dtype)
+            limits: torch.finfo | torch.iinfo = torch.finfo(x.dtype) if x.is_floating_point() else torch.iinfo(x.dtype)
             if bound is None or not limits.min <= bound <= limits.max:
                 continue
             corners.append(bound)
@@ -265,7 +267,13 @@ def scale_(x: Tensor, *, scale: float = 1.0) -> Tensor:
 
 @graphcore("ScaledAdd")
 def scaled_add(
-    a: Tensor, b: Tensor, a_scale: Any = None, b_scale: Any = None, *, scale0: float = 1.0, scale1: float = 1.0
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor | float | None = None,
+    b_scale: Tensor | float | None = None,
+    *,
+    scale0: float = 1.0,
+    scale1: float = 1.0,
 ) -> Tensor:
     """A scale that is given as an input takes the place of its attribute."""
     return (a * (scale0 if a_scale is None else a_scale) + b * (scale1 if b_scale is None else b_scale)).to(a.dtype)

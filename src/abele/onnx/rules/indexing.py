@@ -1,7 +1,6 @@
 """Ops that read or write at positions which another tensor gives."""
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,11 +8,12 @@ from torch import Tensor
 
 from abele import ops
 from abele.errors import AbeleError
-from abele.onnx.checks import axes_of, axis_of, one_of, scalar, spaced
+from abele.onnx.checks import StaticFloat, axes_of, axis_of, one_of, scalar, spaced
 from abele.onnx.evaluate import NodeContext
 from abele.onnx.files import checked_shape
 from abele.onnx.registry import graphcore, lowers
 from abele.ops.bodies import local
+from abele.torch_compat.autograd import Context
 
 SCATTER_REDUCTIONS = {"add": "sum", "sum": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
 
@@ -161,7 +161,7 @@ class _ScatteredExtreme(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, base: Tensor, source: Tensor, indices: Tensor, axis: int, kind: str, keep: bool
+        context: Context, base: Tensor, source: Tensor, indices: Tensor, axis: int, kind: str, keep: bool
     ) -> Tensor:
         result = base.scatter_reduce(axis, indices, source, kind, include_self=keep)
         context.save_for_backward(base, source, indices, result)
@@ -169,7 +169,7 @@ class _ScatteredExtreme(torch.autograd.Function):
         return result
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(context: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
         base, source, indices, result = context.saved_tensors
         won = source == result.gather(context.axis, indices)
         to_source = torch.where(won, gradient.gather(context.axis, indices), 0)
@@ -195,7 +195,7 @@ def _along(x: Tensor, axis: int) -> Tensor:
 
 
 @lowers("OneHot", static=["depth"])
-def one_hot(indices: Tensor, depth: Any, values: Tensor, *, call: NodeContext, axis: int = -1) -> Tensor:
+def one_hot(indices: Tensor, depth: StaticFloat, values: Tensor, *, call: NodeContext, axis: int = -1) -> Tensor:
     depth, axis = int(scalar(depth)), axis_of(axis, indices.dim() + 1)
     checked_shape([*indices.shape, depth])
     classes = torch.arange(depth, device=indices.device).reshape(-1, *[1] * (indices.dim() - axis))
@@ -250,11 +250,11 @@ class _WholeGradient(torch.autograd.Function):
     """With the promise that updates do not overlap, PopART does not clear the overwritten part of the gradient."""
 
     @staticmethod
-    def forward(context: Any, result: Tensor, before: Tensor) -> Tensor:
+    def forward(context: Context, result: Tensor, before: Tensor) -> Tensor:
         return result.view_as(result)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(context: Context, gradient: Tensor) -> tuple[Tensor, Tensor]:
         return gradient, gradient
 
 

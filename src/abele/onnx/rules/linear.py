@@ -1,7 +1,5 @@
 """Matrix products."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -129,7 +127,7 @@ def attention(
     scale: float | None = None,
     softcap: float = 0.0,
     softmax_precision: int = 0,
-) -> Any:
+) -> Tensor | tuple[Tensor | None, ...]:
     """The common case is one torch op, which the backends have a kernel for."""
     unusual = cache or softcap or softmax_precision or max(left_window_size, right_window_size) >= 0
     if unusual or call.outputs > 1 or (mask is not None and (is_causal or mask.shape[-1] != key.shape[-2])):

@@ -1,7 +1,5 @@
 """Loss functions."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,6 +12,7 @@ from abele.onnx.evaluate import NodeContext
 from abele.onnx.files import torch_dtype
 from abele.onnx.registry import Verbatim, graphcore, lowers
 from abele.ops.bodies import local
+from abele.torch_compat.autograd import Context
 from abele.torch_compat.ctc import ctc_backward, ctc_forward
 
 
@@ -92,12 +91,14 @@ class _PastSoftmax(torch.autograd.Function):
     """PopART's SoftmaxGradDirect: a log-probability's gradient goes straight to the logits, so it cannot underflow."""
 
     @staticmethod
-    def forward(context: Any, value: Tensor, logits: Tensor, softmax: Tensor, labels: Tensor, valid: Tensor) -> Tensor:
+    def forward(
+        context: Context, value: Tensor, logits: Tensor, softmax: Tensor, labels: Tensor, valid: Tensor
+    ) -> Tensor:
         context.save_for_backward(softmax, labels, valid)
         return value.clone()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(context: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
         softmax, labels, valid = context.saved_tensors
         chosen = labels.unsqueeze(-1) == torch.arange(softmax.shape[-1], device=labels.device)
         slope = (chosen.to(gradient.dtype) - softmax) * torch.where(valid, gradient, 0).unsqueeze(-1)
@@ -108,13 +109,13 @@ class _FlooredLog(torch.autograd.Function):
     """The logarithm of a probability, which PopART keeps finite, and its gradient too, without letting that vanish."""
 
     @staticmethod
-    def forward(context: Any, probability: Tensor, half: bool) -> Tensor:
+    def forward(context: Context, probability: Tensor, half: bool) -> Tensor:
         context.save_for_backward(probability)
         context.floor = 6.104e-5 if half else 1e-10
         return probability.clamp_min(6.104e-5 if half else 1e-7).log()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(context: Context, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient / context.saved_tensors[0].clamp_min(context.floor), None
 
 
@@ -172,14 +173,14 @@ def onnx_ctc(
 
 class _Ctc(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, log_probs: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    def forward(context: Context, log_probs: Tensor, *arguments: object) -> tuple[Tensor, Tensor]:
         losses, gradient = onnx_ctc(log_probs, *arguments)
         context.save_for_backward(gradient)
         context.mark_non_differentiable(gradient)
         return losses, gradient
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(context: Context, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         return context.saved_tensors[0] * gradient[:, None], *[None] * 5
 
 

@@ -1,11 +1,11 @@
 """The constraints of each op. A message starts with PopART's phrase, if it had one, spelt as callers match it."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from abele.onnx.checks import info, listed, spaced, type_name
+from abele.onnx.checks import Complaint, StaticInt, info, listed, spaced, type_name
 from abele.onnx.constraints import Constraint, at_least, choice, constrain, integers, rank
 from abele.onnx.evaluate import NodeContext
 from abele.onnx.files import torch_dtype
@@ -44,14 +44,14 @@ constrain(
 # Products and windows
 
 
-def _no_float8_scale(operands: int) -> Any:
+def _no_float8_scale(operands: int) -> Callable[[NodeContext], Complaint]:
     return lambda call: (
         len(call.inputs) == operands + 1
         and f"Log2 scale input tensor not accepted for non-FLOAT8 input types. Give the op at most {operands} inputs."
     )
 
 
-def _window_settings(spatial: int, **settings: Any) -> str | None:
+def _window_settings(spatial: int, **settings: Sequence[int]) -> str | None:
     for name, values in settings.items():
         kind = next(kind for kind in ("stride", "pad", "dilation") if kind in name.lower())
         if values and len(values) != (count := spatial * (2 if kind == "pad" else 1)):
@@ -63,15 +63,20 @@ def _window_settings(spatial: int, **settings: Any) -> str | None:
 
 
 def _multi_conv_settings(
-    call: NodeContext, strides: Any, pads: Any, outPads: Any, dilations: Any, inDilations: Any
-) -> Any:
+    call: NodeContext,
+    strides: Sequence[int],
+    pads: Sequence[int],
+    outPads: Sequence[int],
+    dilations: Sequence[int],
+    inDilations: Sequence[int],
+) -> Complaint:
     spatial = sum(x.dim() - 2 for x in call.inputs[::3])
     return _window_settings(
         spatial, strides=strides, pads=pads, outPads=outPads, dilations=dilations, inDilations=inDilations
     )
 
 
-def _bias_size(bias: Tensor, channels: int) -> Any:
+def _bias_size(bias: Tensor, channels: int) -> Complaint:
     return bias.numel() != channels and f"The bias has {bias.numel()} values, not one for each of {channels} channels."
 
 
@@ -121,7 +126,7 @@ constrain(
 def _integer_list(name: str) -> Constraint:
     """Of an input that is known while compiling, where the opset makes it an input and not an attribute."""
 
-    def complaint(call: NodeContext, _: Any) -> str | None:
+    def complaint(call: NodeContext, _: object) -> str | None:
         tensor_name, tensor = call.operand(name)
         if tensor is not None and tensor.numel() and tensor.is_floating_point():
             return f"the tensor `{tensor_name}` is not the correct type, it is {type_name(tensor)}. Cast it to INT64."
@@ -132,7 +137,7 @@ def _integer_list(name: str) -> Constraint:
     return Constraint(("call", name), complaint)
 
 
-def _repeats(call: NodeContext, x: Tensor, repeats: Any) -> str | None:
+def _repeats(call: NodeContext, x: Tensor, repeats: list[int]) -> str | None:
     name, tensor = call.node.inputs[1], call.inputs[1]
     if tensor.numel() and tensor.is_floating_point():
         return f"'Repeats' tensor `{name}' is not INT64, it is {type_name(tensor)}."
@@ -145,16 +150,16 @@ def _repeats(call: NodeContext, x: Tensor, repeats: Any) -> str | None:
     return None
 
 
-def _axis_from_end(op: str, call: NodeContext, x: Tensor, axis: int) -> Any:
+def _axis_from_end(op: str, call: NodeContext, x: Tensor, axis: int) -> Complaint:
     tensor = call.node.inputs[0]
     return axis < -x.dim() and f"{op} op input tensor {tensor}, rank {x.dim()}, axis {axis} is out of range."
 
 
-def _slice_axes(call: NodeContext, x: Tensor, axes: Any) -> Any:
+def _slice_axes(call: NodeContext, x: Tensor, axes: StaticInt) -> Complaint:
     axes = listed(axes) or [0]
     if max(axes) >= x.dim() > 0:
         return f"The input has rank {x.dim()}, but axis = {max(axes)}. axis must be less than the input shape's rank."
-    return x.dim() and _axis_from_end("slice", call, x, min(axes))
+    return x.dim() > 0 and _axis_from_end("slice", call, x, min(axes))
 
 
 def _as_long_as_starts(name: str) -> Constraint:
@@ -398,7 +403,7 @@ def _resize_targets(call: NodeContext) -> str | None:
 def _spline_types(name: str) -> Constraint:
     """The input times the basis is multiplied by the weights, and only there must the types agree."""
 
-    def complaint(x: Tensor, weight: Tensor, basis: Tensor) -> Any:
+    def complaint(x: Tensor, weight: Tensor, basis: Tensor) -> Complaint:
         other = weight if name == "weight" else basis
         return (torch.result_type(x, basis) != weight.dtype and x.dtype != other.dtype) and (
             f"SplineWeightingOp::setup: The input and {name} tensors have different data types: "

@@ -1,7 +1,6 @@
 """Normalisation layers."""
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -51,7 +50,7 @@ def batch_norm(
     is_test: int = 0,
     training_mode: int = 0,
     unbiased_variance: int = 1,
-) -> Any:
+) -> Tensor | tuple[Tensor, ...]:
     """Before opset 14, a node is in training mode if it has more than one output.
 
     PopART's running variance is unbiased, even where its own builder sets `unbiased_variance` to 0.
@@ -132,7 +131,7 @@ def group_norm_with_statistics(
 
 @lowers("LayerNormalization")
 def layer_norm(
-    x: Tensor, scale: Tensor, bias: Any = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> tuple[Tensor, Tensor, Tensor]:
     shape = x.shape[axis_of(axis, x.dim()) :]
     if all(parameter is None or parameter.shape == shape for parameter in (scale, bias)):
@@ -164,7 +163,7 @@ def lp_norm(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
 
 
 @lowers("MeanVarianceNormalization")
-def mean_variance_norm(x: Tensor, *, axes: Any = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
+def mean_variance_norm(x: Tensor, *, axes: list[int] | tuple[int, ...] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
     variance, mean = torch.var_mean(_precise(x), axes_of(axes, x.dim()), correction=0, keepdim=True)
     return ((x - mean) / (variance.sqrt() + epsilon)).to(x.dtype)
 

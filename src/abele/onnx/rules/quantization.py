@@ -28,7 +28,7 @@ def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Ten
     return parameter.reshape(-1, *[1] * (x.dim() - axis - 1))
 
 
-def saturated(x: Tensor, zero: Any, dtype: torch.dtype) -> Tensor:
+def saturated(x: Tensor, zero: Tensor | int, dtype: torch.dtype) -> Tensor:
     return (x.float().round() + zero).clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max).to(dtype)
 
 

@@ -1,5 +1,6 @@
 """Ops that draw random numbers, all from the session's one stream."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +19,13 @@ def _refuse_seed(seed: float | None) -> None:
 
 
 def _draw(
-    call: NodeContext, function: Any, shape: Any, dtype: torch.dtype, scale: float, shift: float, seed: float | None
+    call: NodeContext,
+    function: Callable[..., Tensor],
+    shape: list[int] | tuple[int, ...],
+    dtype: torch.dtype,
+    scale: float,
+    shift: float,
+    seed: float | None,
 ) -> Tensor:
     _refuse_seed(seed)
     if not dtype.is_floating_point:
@@ -31,40 +38,52 @@ def _draw(
 
 @lowers("RandomNormal", pure=False)
 def normal(
-    *, call: NodeContext, shape: list[int], dtype: int = 1, mean: float = 0.0, scale: float = 1.0, seed: Any = None
+    *,
+    call: NodeContext,
+    shape: list[int],
+    dtype: int = 1,
+    mean: float = 0.0,
+    scale: float = 1.0,
+    seed: float | None = None,
 ) -> Tensor:
     return _draw(call, torch.randn, shape, torch_dtype(dtype), scale, mean, seed)
 
 
 @lowers("RandomNormalLike", pure=False, unsigned=True)
 def normal_like(
-    x: Tensor, *, call: NodeContext, dtype: int = 0, mean: float = 0.0, scale: float = 1.0, seed: Any = None
+    x: Tensor, *, call: NodeContext, dtype: int = 0, mean: float = 0.0, scale: float = 1.0, seed: float | None = None
 ) -> Tensor:
     return _draw(call, torch.randn, x.shape, torch_dtype(dtype) if dtype else x.dtype, scale, mean, seed)
 
 
 @lowers("RandomUniform", pure=False)
 def uniform(
-    *, call: NodeContext, shape: list[int], dtype: int = 1, high: float = 1.0, low: float = 0.0, seed: Any = None
+    *,
+    call: NodeContext,
+    shape: list[int],
+    dtype: int = 1,
+    high: float = 1.0,
+    low: float = 0.0,
+    seed: float | None = None,
 ) -> Tensor:
     return _draw(call, torch.rand, shape, torch_dtype(dtype), high - low, low, seed)
 
 
 @lowers("RandomUniformLike", pure=False, unsigned=True)
 def uniform_like(
-    x: Tensor, *, call: NodeContext, dtype: int = 0, high: float = 1.0, low: float = 0.0, seed: Any = None
+    x: Tensor, *, call: NodeContext, dtype: int = 0, high: float = 1.0, low: float = 0.0, seed: float | None = None
 ) -> Tensor:
     return _draw(call, torch.rand, x.shape, torch_dtype(dtype) if dtype else x.dtype, high - low, low, seed)
 
 
 @lowers("Bernoulli", pure=False)
-def bernoulli(x: Tensor, *, dtype: int = 0, seed: Any = None) -> Tensor:
+def bernoulli(x: Tensor, *, dtype: int = 0, seed: float | None = None) -> Tensor:
     _refuse_seed(seed)
     return (torch.rand(x.shape, device=x.device) < x).to(torch_dtype(dtype) if dtype else x.dtype)
 
 
 @lowers("Multinomial", pure=False)
-def multinomial(logits: Tensor, *, dtype: int = 6, sample_size: int = 1, seed: Any = None) -> Tensor:
+def multinomial(logits: Tensor, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None) -> Tensor:
     _refuse_seed(seed)
     checked_shape([len(logits), sample_size])
     return torch.multinomial(logits.detach().float().softmax(1), sample_size, replacement=True).to(torch_dtype(dtype))
@@ -75,7 +94,7 @@ def _check_ratio(ratio: float) -> None:
         raise AbeleError(f"ratio value {ratio:g} is not valid. Please use a value in the interval [0,1)")
 
 
-def _drop(x: Tensor, ratio: Any, shape: Any, active: bool) -> tuple[Tensor, Tensor]:
+def _drop(x: Tensor, ratio: Tensor | float, shape: Sequence[int], active: bool) -> tuple[Tensor, Tensor]:
     if not active or (not isinstance(ratio, Tensor) and ratio == 0):
         return x, torch.ones_like(x, dtype=torch.bool)
     mask = torch.rand(shape, device=x.device) >= ratio
@@ -93,7 +112,7 @@ def dropout_while_training(
 
 @lowers("Dropout", since=12, fixed=["ratio", "training"], pure=False)
 def dropout(
-    x: Tensor, ratio: Any = None, training: Any = None, *, call: NodeContext, seed: Any = None
+    x: Tensor, ratio: Any = None, training: Any = None, *, call: NodeContext, seed: float | None = None
 ) -> tuple[Tensor, Tensor]:
     known = 0.5 if ratio is None else call.as_python(ratio)
     if known is not None:
@@ -103,7 +122,7 @@ def dropout(
         ratio, active = training.reshape(()) * ratio, True
     if scalar(active) and known != 0:
         _refuse_seed(seed)
-    return _drop(x, ratio, x.shape, scalar(active))
+    return _drop(x, ratio, x.shape, bool(scalar(active)))
 
 
 @graphcore("ShapedDropout", pure=False)

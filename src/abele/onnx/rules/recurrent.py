@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -166,12 +165,12 @@ def _reversed(x: Tensor, lengths: Tensor | None) -> Tensor:
     return x.flip(0) if lengths is None else reverse_sequence(x, lengths)
 
 
-def _rnn_cell(direction: _Direction, *_: Any) -> Cell:
+def _rnn_cell(direction: _Direction, *_: object) -> Cell:
     (f,) = direction.activations
     return lambda x, states: [f(x + F.linear(states[0], direction.recurrence, direction.recurrence_bias))]
 
 
-def _gru_cell(direction: _Direction, _: Any, linear_before_reset: int) -> Cell:
+def _gru_cell(direction: _Direction, _: object, linear_before_reset: int) -> Cell:
     f, g = direction.activations
     size = direction.recurrence.shape[-1]
     weights, biases = direction.recurrence.split(2 * size), direction.recurrence_bias.split(2 * size)

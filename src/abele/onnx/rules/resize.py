@@ -78,8 +78,8 @@ def _targets(old: list[int], scales: Any, sizes: Any, policy: str) -> tuple[list
 def resize(
     x: Tensor,
     roi: Any = None,
-    scales: Any = None,
-    sizes: Any = None,
+    scales: list[float] | None = None,
+    sizes: list[int] | None = None,
     *,
     call: NodeContext,
     antialias: int = 0,
@@ -150,7 +150,7 @@ def resize_by_scales(
 @lowers("Upsample", static=["scales"])
 def upsample(
     x: Tensor,
-    scales: Any = None,
+    scales: list[float] | None = None,
     *,
     call: NodeContext,
     mode: str = "nearest",

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from abele.onnx.checks import axis_of, scalar
+from abele.onnx.checks import StaticFloat, StaticInt, axis_of, scalar
 from abele.onnx.evaluate import NodeContext
 from abele.onnx.registry import lowers
 
 
 @lowers("NonZero", static=["x"])
-def non_zero(x: Any, *, call: NodeContext) -> Tensor:
+def non_zero(x: StaticFloat, *, call: NodeContext) -> Tensor:
     return call.constant(np.argwhere(x).T, torch.int64)
 
 
@@ -23,7 +23,7 @@ def compress(x: Tensor, condition: list[bool], *, call: NodeContext, axis: int |
 
 
 @lowers("Unique", static=["x"])
-def unique(x: Any, *, call: NodeContext, axis: int | None = None, sorted: int = 1) -> tuple[Tensor, ...]:
+def unique(x: StaticFloat, *, call: NodeContext, axis: int | None = None, sorted: int = 1) -> tuple[Tensor, ...]:
     array = np.reshape(x, call.inputs[0].shape)
     values, first, inverse, counts = np.unique(array, True, True, True, axis)
     order = np.arange(len(first)) if sorted else np.argsort(first)
@@ -41,11 +41,11 @@ def _overlaps(corners: np.ndarray, box: np.ndarray) -> np.ndarray:
 
 @lowers("NonMaxSuppression", static=["boxes", "scores", "limit", "overlap", "threshold"])
 def non_max_suppression(
-    boxes: Any,
+    boxes: list[list[list[float]]],
     scores: Any,
-    limit: Any = 0,
-    overlap: Any = 0.0,
-    threshold: Any = None,
+    limit: StaticInt = 0,
+    overlap: StaticFloat = 0.0,
+    threshold: StaticFloat | None = None,
     *,
     call: NodeContext,
     center_point_box: int = 0,

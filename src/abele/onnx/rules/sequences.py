@@ -1,12 +1,10 @@
 """Sequences and optionals. Their lengths are fixed while compiling, so they are Python lists and None."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from abele.errors import AbeleError
-from abele.onnx.checks import axis_of, scalar
+from abele.onnx.checks import StaticInt, axis_of, scalar
 from abele.onnx.evaluate import NodeContext
 from abele.onnx.graph import Graph
 from abele.onnx.registry import lowers
@@ -20,14 +18,14 @@ lowers("OptionalHasElement", unsigned=True)(lambda value=None, *, call: call.con
 
 
 @lowers("OptionalGetElement", unsigned=True)
-def optional_get_element(value: Any) -> Any:
+def optional_get_element(value: Tensor | list[Tensor] | None) -> Tensor | list[Tensor]:
     if value is None:
         raise AbeleError("The optional is empty.")
     return value
 
 
 @lowers("SequenceInsert", static=["position"], unsigned=True)
-def sequence_insert(sequence: list[Tensor], tensor: Tensor, position: Any = None) -> list[Tensor]:
+def sequence_insert(sequence: list[Tensor], tensor: Tensor, position: StaticInt | None = None) -> list[Tensor]:
     position = len(sequence) if position is None else scalar(position)
     if abs(position) > len(sequence):
         raise AbeleError(f"A sequence of {len(sequence)} has no position {position}.")
@@ -35,14 +33,14 @@ def sequence_insert(sequence: list[Tensor], tensor: Tensor, position: Any = None
 
 
 @lowers("SequenceErase", static=["position"])
-def sequence_erase(sequence: list[Tensor], position: Any = -1) -> list[Tensor]:
+def sequence_erase(sequence: list[Tensor], position: StaticInt = -1) -> list[Tensor]:
     rest = list(sequence)
     del rest[scalar(position)]
     return rest
 
 
 @lowers("SplitToSequence", static=["split"], unsigned=True)
-def split_to_sequence(x: Tensor, split: Any = None, *, axis: int = 0, keepdims: int = 1) -> list[Tensor]:
+def split_to_sequence(x: Tensor, split: StaticInt | None = None, *, axis: int = 0, keepdims: int = 1) -> list[Tensor]:
     axis = axis_of(axis, x.dim())
     return list(x.unbind(axis) if split is None and not keepdims else x.split(1 if split is None else split, axis))
 
@@ -53,7 +51,9 @@ def concat_from_sequence(sequence: list[Tensor], *, axis: int, new_axis: int = 0
 
 
 @lowers("SequenceMap", unsigned=True)
-def sequence_map(first: list[Tensor], *others: Any, call: NodeContext, body: Graph) -> tuple[list[Tensor], ...]:
+def sequence_map(
+    first: list[Tensor], *others: Tensor | list[Tensor], call: NodeContext, body: Graph
+) -> tuple[list[Tensor], ...]:
     rows = [
         call.inline(body, [value[index] if isinstance(value, list) else value for value in (first, *others)])
         for index in range(len(first))

@@ -9,8 +9,8 @@ from onnx import TensorProto
 from torch import Tensor
 
 from abele.errors import AbeleError
-from abele.onnx.checks import axes_of, axis_of, listed, scalar, spaced
-from abele.onnx.evaluate import NodeContext
+from abele.onnx.checks import StaticFloat, axes_of, axis_of, listed, scalar, spaced
+from abele.onnx.evaluate import NodeContext, Value
 from abele.onnx.files import checked_shape, torch_dtype
 from abele.onnx.registry import Verbatim, graphcore, lowers
 from abele.sdk.popart_enums import DataType
@@ -41,11 +41,13 @@ def constant_of_shape(shape: list[int], *, value: Tensor | None = None) -> Tenso
 
 
 @lowers("Range", static=["start", "limit", "delta"])
-def range_(start: Any, limit: Any, delta: Any, *, call: NodeContext, stash_type: int = 1) -> Tensor:
+def range_(
+    start: StaticFloat, limit: StaticFloat, delta: StaticFloat, *, call: NodeContext, stash_type: int = 1
+) -> Tensor:
     start, limit, delta = scalar(start), scalar(limit), scalar(delta)
     dtype = call.inputs[0].dtype
     count = math.ceil((limit - start) / delta) if dtype.is_floating_point else -((start - limit) // delta)
-    steps = torch.arange(*checked_shape([max(count, 0)]), dtype=torch.float64 if dtype.is_floating_point else None)
+    steps = torch.arange(*checked_shape([max(int(count), 0)]), dtype=torch.float64 if dtype.is_floating_point else None)
     return (start + steps * delta).to(dtype)
 
 
@@ -86,7 +88,7 @@ def size_(x: Tensor, *, call: NodeContext) -> Tensor:
 @lowers("Identity", unsigned=True)
 @graphcore("Nop", unsigned=True)
 @graphcore("AutoLossScaleProxy", unsigned=True)
-def identity(x: Any) -> Any:
+def identity(x: Value) -> Value:
     return x
 
 

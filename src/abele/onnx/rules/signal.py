@@ -1,12 +1,10 @@
 """Fourier transforms. ONNX keeps a complex number as two elements of a last axis."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from abele.onnx.checks import axis_of, scalar
+from abele.onnx.checks import StaticFloat, StaticInt, axis_of, scalar
 from abele.onnx.evaluate import NodeContext
 from abele.onnx.files import checked_shape, torch_dtype
 from abele.onnx.registry import lowers
@@ -14,7 +12,13 @@ from abele.onnx.registry import lowers
 
 @lowers("DFT", static=["length", "axis"])
 def dft(
-    x: Tensor, length: Any = None, axis: Any = None, *, call: NodeContext, inverse: int = 0, onesided: int = 0
+    x: Tensor,
+    length: StaticInt | None = None,
+    axis: StaticInt | None = None,
+    *,
+    call: NodeContext,
+    inverse: int = 0,
+    onesided: int = 0,
 ) -> Tensor:
     axis = axis_of((1 if call.node.opset < 20 else -2) if axis is None else scalar(axis), x.dim())
     length = None if length is None else checked_shape([scalar(length)])[0]
@@ -31,7 +35,9 @@ def _transform(x: Tensor, length: int | None, axis: int, inverse: int, onesided:
 
 
 @lowers("STFT", static=["step", "length"])
-def stft(x: Tensor, step: Any, window: Tensor | None = None, length: Any = None, *, onesided: int = 1) -> Tensor:
+def stft(
+    x: Tensor, step: StaticInt, window: Tensor | None = None, length: StaticInt | None = None, *, onesided: int = 1
+) -> Tensor:
     length = scalar(length) if length is not None else x.shape[1] if window is None else len(window)
     frames = (x if x.dim() == 3 else x.unsqueeze(-1)).unfold(1, length, scalar(step)).transpose(2, 3)
     return _transform(frames if window is None else frames * window[:, None], None, 2, 0, onesided)
@@ -39,7 +45,14 @@ def stft(x: Tensor, step: Any, window: Tensor | None = None, length: Any = None,
 
 @lowers("MelWeightMatrix", static=["bands", "length", "rate", "lowest", "highest"])
 def mel_weights(
-    bands: Any, length: Any, rate: Any, lowest: Any, highest: Any, *, call: NodeContext, output_datatype: int = 1
+    bands: StaticInt,
+    length: StaticInt,
+    rate: StaticInt,
+    lowest: StaticFloat,
+    highest: StaticFloat,
+    *,
+    call: NodeContext,
+    output_datatype: int = 1,
 ) -> Tensor:
     """A triangle for each band, which rises from the band below and falls to the one above."""
     bands, length, rate = scalar(bands), scalar(length), scalar(rate)

@@ -258,7 +258,7 @@ def max_pool(
     pads: Ints = (),
     storage_order: int = 0,
     strides: Ints = (),
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     window = Window.over(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
     rank, extra = len(kernel_shape), window.overhang(ceil_mode)
     window.check_fit(extra)
