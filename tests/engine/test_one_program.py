@@ -25,7 +25,7 @@ from abele.errors import AbeleError
 from abele.ir import TensorSpec
 from abele.ir.check import Malformed, check_program
 from abele.ir.program import Program, Run, Work
-from abele.runtime.settings import SWITCHES
+from abele.passes.pipeline import OPTIONAL
 
 ROWS = 300
 
@@ -55,6 +55,9 @@ def make_everything():
     layers = {"first": nn.Linear(8, 8, bias=False), "inner": nn.Linear(8, 8), "norm": nn.BatchNorm1d(8)}
     tensors = {"gain": nn.Parameter(torch.ones(8)), "frozen": nn.Buffer(torch.rand(8))}
     return Apply(everything, cache=nn.Buffer(torch.zeros(ROWS, 8)), **layers, **tensors)
+
+
+SWITCHES = (*OPTIONAL, "fuse")
 
 
 @pytest.mark.parametrize("off", [(), *([name] for name in SWITCHES), SWITCHES], ids=" ".join)

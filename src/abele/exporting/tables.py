@@ -12,7 +12,7 @@ from abele.exporting.code import PROCESSORS, Code, Trace
 from abele.exporting.programs import Exported, Port
 from abele.exporting.weights import Weights, dtype_name, encoded
 from abele.ir import TensorSpec
-from abele.ir.program import Repeat, Run, Statement, Stream
+from abele.ir.program import Repeat, Run, Statement, Stream, body_of
 from abele.ir.step import ACCUM
 
 _PLAIN = frozenset(range(0x20, 0x7F)) - frozenset(b'"\\?')
@@ -188,7 +188,7 @@ def _runs(body: Sequence[Statement]) -> Iterator[Run]:
         if isinstance(statement, Run):
             yield statement
         for _ in range(2 if isinstance(statement, Repeat) else 1):
-            yield from _runs(getattr(statement, "body", ()))
+            yield from _runs(body_of(statement))
 
 
 def _at_risk(laid_out: Assembler) -> list[str]:

@@ -105,7 +105,8 @@ class Stamp:
     moment: int
 
 
-Statement = Run | Work | Repeat | When | Timed | Advance | Mark | Stamp
+Nest = Repeat | When | Timed
+Statement = Run | Work | Nest | Advance | Mark | Stamp
 
 
 class Stream(NamedTuple):
@@ -133,11 +134,15 @@ class Program:
         return "\n".join(["def call():", *_lines(self.body, "    ")])
 
 
+def body_of(statement: Statement) -> Sequence[Statement]:
+    return statement.body if isinstance(statement, Nest) else ()
+
+
 def statements(body: Sequence[Statement]) -> Iterator[Statement]:
     """Those within regions too."""
     for statement in body:
         yield statement
-        yield from statements(getattr(statement, "body", ()))
+        yield from statements(body_of(statement))
 
 
 def trips_before(loop: Repeat, batch: int) -> int:
@@ -151,12 +156,7 @@ def _batches_in(body: Sequence[Statement]) -> int:
 
 def rewritten(body: list[Statement], change: Callable[[list[Statement]], list[Statement]]) -> list[Statement]:
     """With `change` applied to this list of statements and to each one within it."""
-    return change(
-        [
-            dataclasses.replace(s, body=rewritten(s.body, change)) if isinstance(s, Repeat | When | Timed) else s
-            for s in body
-        ]
-    )
+    return change([dataclasses.replace(s, body=rewritten(s.body, change)) if isinstance(s, Nest) else s for s in body])
 
 
 def _lines(body: Sequence[Statement], indent: str) -> Iterator[str]:
@@ -178,7 +178,7 @@ def _lines(body: Sequence[Statement], indent: str) -> Iterator[str]:
                 yield f"{indent}{'end' if replica is None else f'begin replica {replica}'}"
             case Stamp(row, moment):
                 yield f"{indent}{row}[{moment}] = clock()"
-        yield from _lines(getattr(statement, "body", ()), indent + "    ")
+        yield from _lines(body_of(statement), indent + "    ")
 
 
 def _arguments(slots: Sequence[str], refs: Mapping[str, Ref]) -> str:

@@ -1,6 +1,6 @@
 """Checks that many rules make, and the notation of PopART's messages."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal, TypeVar
 
 import torch
@@ -43,16 +43,16 @@ def axis_of(axis: int, rank: int) -> int:
     return axis % rank
 
 
-def axes_of(axes: StaticInt | tuple[int, ...], rank: int) -> list[int]:
+def axes_of(axes: int | Sequence[int], rank: int) -> list[int]:
     result = [axis_of(axis, rank) for axis in listed(axes)]
     if len(set(result)) < len(result):
         raise AbeleError(f"The axes {axes} name one dimension twice.")
     return result
 
 
-def listed(value: _Number | list[_Number] | tuple[_Number, ...]) -> list[_Number]:
+def listed(value: _Number | Sequence[_Number]) -> list[_Number]:
     """A static input as a list, although the model gave a scalar."""
-    return list(value) if isinstance(value, list | tuple) else [value]
+    return list(value) if isinstance(value, Sequence) else [value]
 
 
 def scalar(value: _Number | list[_Number]) -> _Number:

@@ -3,10 +3,8 @@
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import fx
 
 from abele.errors import AbeleError, Untraceable
 from abele.ir import RANDOM_KEY, Routine, TensorSpec, primitive, spec_of
@@ -22,8 +20,6 @@ Step = Callable[[torch.Tensor, Tensors], tuple[torch.Tensor | None, Sequence[tor
 
 #: The gradient keeps the carried values of every iteration, so a loop that can stop early needs a modest bound.
 _LONGEST_HISTORY = 100_000
-#: For estimates of a loop whose count is not known.
-_USUAL_TRIPS = 16
 
 
 def loop(
@@ -140,21 +136,6 @@ def run_loop(
     carried = [x.clone(memory_format=torch.contiguous_format) if i in owned else x for i, x in enumerate(carried)]
     results = _iterate(as_function(body), int(count), bool(go), rows, carried, constants, count.device)
     return results if results[0] else results + _zeros(items, count.device)
-
-
-def _filled_with(node: Any) -> Any:
-    return node.args[1] if node.target is torch.ops.aten.full.default else None
-
-
-def always_goes_on(loop: fx.Node) -> bool:
-    """Whether only its count ends a `run_loop`."""
-    body: Any = loop.args[0]
-    return all(map(_filled_with, (loop.args[2], body.write_nodes[body.writes[0]])))
-
-
-def expected_trips(loop: fx.Node) -> int:
-    count = _filled_with(loop.args[1])
-    return _USUAL_TRIPS if count is None else count if always_goes_on(loop) else min(count, _USUAL_TRIPS)
 
 
 @dataclass

@@ -11,6 +11,7 @@ from abele.ir import Primitive, Routine, spec_of
 from abele.ir.routine import emit
 from abele.ops.loops import run_loop
 from abele.ops.parts import WRITERS, write_part
+from abele.ops.regions import loop_call
 from abele.trace.memory import strided_read, strided_write
 
 aten = torch.ops.aten
@@ -40,11 +41,10 @@ def in_place(routine: Routine, pairs: Mapping[str, str]) -> tuple[Routine, list[
                 elif node.target is aten.clone.default:
                     node.replace_all_uses_with(node.all_input_nodes[0])
     for node in routine.graph.find_nodes(op="call_function", target=run_loop):
-        body, count = node.args[0], len(node.args[3])
-        carried = body.reads[1 : 1 + count]
-        body, changed = in_place(body, dict(zip(body.writes[1:], carried, strict=False)))
+        loop = loop_call(node)
+        body, changed = in_place(loop.body, dict(zip(loop.body.writes[1:], loop.carried_slots, strict=False)))
         node.update_arg(0, body)
-        node.update_kwarg("owned", [carried.index(slot) for slot in changed])
+        node.update_kwarg("owned", [loop.carried_slots.index(slot) for slot in changed])
     routine.drop_dead_code()
     return routine, owned
 

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from abele.ir import Routine, TensorSpec, bodies, spec_of
+from abele.ir import Primitive, Routine, TensorSpec, bodies, spec_of
 from abele.ir.routine import emit
 from abele.ops.branches import run_branch
 from abele.ops.host import call_host, check
 from abele.ops.loops import run_loop
+from abele.ops.regions import LoopCall
 from abele.passes.collectives import exchange
 from abele.passes.compose import all_nodes
 
@@ -78,7 +79,7 @@ class _Joint:
                 own[node] = own[node.args[0]][node.args[1]] if picks else self.graph.node_copy(node, own.__getitem__)
         waiting.clear()
 
-    def _exchange(self, node: fx.Node, given: list[Any]) -> list[Any]:
+    def _exchange(self, node: fx.Node, given: list[Sequence[fx.Node]]) -> list[fx.Node]:
         spec = spec_of(node)
         local = TensorSpec((len(given), *spec.shape[1:]), spec.dtype)
         stacked = emit(self.graph, node, aten.stack.default, local, [arguments[0] for arguments in given])
@@ -95,11 +96,11 @@ class _Joint:
                 emit(self.graph, origin, check, [], same, _APART)
         return nodes[0]
 
-    def _results(self, origin: fx.Node, target: Any, specs: list[TensorSpec], *args: Any) -> list[fx.Node]:
+    def _results(self, origin: fx.Node, target: Primitive, specs: list[TensorSpec], *args: object) -> list[fx.Node]:
         call = emit(self.graph, origin, target, specs, *args)
         return [emit(self.graph, origin, operator.getitem, spec, call, index) for index, spec in enumerate(specs)]
 
-    def _branch(self, node: fx.Node, given: list[Any]) -> list[Any]:
+    def _branch(self, node: fx.Node, given: list[Any]) -> list[list[fx.Node]]:
         def joined(body: Routine) -> Routine:
             joint = _Joint(body, self.gather)
             return joint.numbered(_flat(joint.run([[joint.read(slot) for slot in body.reads] for _ in given])))
@@ -110,24 +111,22 @@ class _Joint:
             self._results(node, run_branch, specs, predicate, *map(joined, bodies(node)), operands), len(given)
         )
 
-    def _loop(self, node: fx.Node, given: list[Any]) -> list[Any]:
-        body, _, _, carried, _, items = given[0]
-        joint, size, count = _Joint(body, self.gather), len(carried), len(given)
-        index = joint.read(body.reads[0])
-        groups = [
-            [list(map(joint.read, slots)) for _ in given]
-            for slots in (body.reads[1 : 1 + size], body.reads[1 + size :])
-        ]
+    def _loop(self, node: fx.Node, given: list[Any]) -> list[list[fx.Node]]:
+        loops = [LoopCall[fx.Node](*own) for own in given]
+        loop, size, count = loops[0], len(loops[0].carried), len(loops)
+        joint = _Joint(loop.body, self.gather)
+        index = joint.read(loop.body.reads[0])
+        groups = [[list(map(joint.read, slots)) for _ in loops] for slots in (loop.carried_slots, loop.constant_slots)]
         results = joint.run([[index, *first, *second] for first, second in zip(*groups, strict=True)])
         go = joint._agreed(node, [own[0] for own in results])
         body = joint.numbered(
             [go, *_flat([own[1 : 1 + size] for own in results]), *_flat([own[1 + size :] for own in results])]
         )
-        controls = [self._agreed(node, [own[position] for own in given]) for position in (1, 2)]
-        operands = [_flat([own[position] for own in given]) for position in (3, 4)]
+        controls = self._agreed(node, [own.limit for own in loops]), self._agreed(node, [own.go for own in loops])
+        operands = _flat([own.carried for own in loops]), _flat([own.constants for own in loops])
         first, *specs = spec_of(node)
         specs = [first, *specs[:size] * count, *specs[size:] * count]
-        done, *nodes = self._results(node, run_loop, specs, body, *controls, *operands, list(items) * count)
+        done, *nodes = self._results(node, run_loop, specs, body, *controls, *operands, list(loop.items) * count)
         shares = zip(_shares(nodes[: size * count], count), _shares(nodes[size * count :], count), strict=True)
         return [[done, *last, *stacked] for last, stacked in shares]
 

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -12,9 +12,8 @@ from abele.errors import AbeleError
 from abele.ir import Routine, TensorSpec, bodies, constant, has_effect, spec_of
 from abele.ir.routine import emit
 from abele.ir.step import STATE
-from abele.ops.branches import run_branch
 from abele.ops.formats import FORMATS, round_rows, round_weights
-from abele.ops.loops import run_loop
+from abele.ops.regions import constant_operands
 from abele.passes.compose import all_nodes
 from abele.passes.draft import Draft
 
@@ -111,7 +110,7 @@ class _Rewriter:
         elif node.target in _PRODUCTS and (new := self._product(node)):
             node.replace_all_uses_with(new)
 
-    def _visit_bodies(self, node: Any) -> None:
+    def _visit_bodies(self, node: fx.Node) -> None:
         def narrowed(body: Any) -> Any:
             if not isinstance(body, Routine):
                 return body
@@ -119,10 +118,17 @@ class _Rewriter:
             fixed = {slot: operand for slot, operand in pairs if self._fixed.get(operand)}
             return _narrowed(body, fixed, [slot for slot in fixed if fixed[slot] in self.borrowed], self._name)
 
-        operands = node.args[4] if node.target is run_loop else node.args[-1] if node.target is run_branch else []
+        operands = constant_operands(node)
         node.args = tuple(map(narrowed, node.args))
 
-    def _emit(self, target: Any, shape: Any, *args: Any, dtype: torch.dtype = torch.float32, **kwargs: Any) -> fx.Node:
+    def _emit(
+        self,
+        target: Callable[..., object],
+        shape: Sequence[int],
+        *args: object,
+        dtype: torch.dtype = torch.float32,
+        **kwargs: object,
+    ) -> fx.Node:
         kwargs |= {"dtype": dtype} if target is aten._to_copy.default else {}
         node = emit(self._graph, self._node, target, TensorSpec(tuple(shape), dtype), *args, **kwargs)
         node.meta = self._node.meta | node.meta

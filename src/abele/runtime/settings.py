@@ -11,8 +11,8 @@ from abele.ops.formats import FORMATS
 from abele.passes.pipeline import OPTIONAL
 from abele.runtime import distributed
 
-#: What `passes_off` may name: the passes that only optimise, and a stage of native code.
-SWITCHES = (*OPTIONAL, "fuse")
+#: A stage of native code, which `passes_off` may name beside the passes that only optimise.
+_FUSE = "fuse"
 #: Takes a format back.
 _FULL = "full"
 
@@ -34,7 +34,7 @@ class Settings(NamedTuple):
 
     @property
     def fuses(self) -> bool:
-        return "fuse" not in self.passes_off
+        return _FUSE not in self.passes_off
 
     @classmethod
     def of(
@@ -59,8 +59,11 @@ class Settings(NamedTuple):
             raise AbeleError(f"The number of threads must be a whole number of at least 1, and is {threads!r}.")
         names = os.environ.get("ABELE_PASSES_OFF", "") if passes_off is None else passes_off
         off = frozenset(names.replace(",", " ").split() if isinstance(names, str) else names)
-        for name in sorted(off.difference(SWITCHES)):
-            raise AbeleError(f"There is no pass {name!r} to switch off. These can be: {', '.join(SWITCHES)}.")
+        for name in sorted(off.difference(OPTIONAL, [_FUSE])):
+            raise AbeleError(
+                f"There is no pass {name!r} to switch off. These can be: {', '.join(OPTIONAL)}. "
+                f"So can the stage {_FUSE} of native code."
+            )
         count = (os.environ.get("ABELE_SHAPES", "").strip() or "1") if shapes is None else str(shapes)
         shapes = _count(count, "ABELE_SHAPES" if shapes is None else "The number of shapes")
         check = os.environ.get("ABELE_CHECK") == "1"

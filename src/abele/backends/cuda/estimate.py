@@ -4,7 +4,7 @@ import torch
 
 from abele.ir import Routine, Tensors, bodies, spec_of
 from abele.ir.trees import leaves
-from abele.ops.loops import expected_trips, run_loop
+from abele.ops.regions import expected_runs
 from abele.optim import HOST
 from abele.optim.inplace import InPlaceUpdate
 from abele.optim.plan import Plan
@@ -23,10 +23,7 @@ def estimate(routine: Routine) -> tuple[float, float]:
     cost, launches, traffic, within = _START + _NODE * len(nodes) + _RESULT * len(routine.writes), 0.0, 0.0, 0.0
     for node in nodes:
         for own, saved in map(estimate, bodies(node)):
-            cost, within = (
-                cost + own - _START,
-                within + saved * (expected_trips(node) if node.target is run_loop else 0.5),
-            )
+            cost, within = cost + own - _START, within + saved * expected_runs(node)
         launches += _LAUNCH
         if torch.Tag.pointwise in getattr(node.target, "tags", ()):
             traffic += _BYTE * sum(spec.numel * spec.dtype.itemsize for spec in leaves(spec_of(node)))

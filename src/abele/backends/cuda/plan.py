@@ -18,7 +18,7 @@ from abele.ir import Routine, TensorSpec, bodies, constant, spec_of
 from abele.ir.trees import leaves, map_leaves
 from abele.ops.branches import run_branch
 from abele.ops.host import as_specs
-from abele.ops.loops import always_goes_on
+from abele.ops.regions import always_goes_on
 from abele.torch_compat.fake import results_of
 from abele.trace.frame import spec_tree
 

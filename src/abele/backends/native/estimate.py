@@ -5,7 +5,7 @@ import torch
 from abele.backends.native.lowering import RULES
 from abele.ir import Routine, bodies, spec_of
 from abele.ir.trees import leaves
-from abele.ops.loops import expected_trips, run_loop
+from abele.ops.regions import expected_runs
 
 #: Seconds to compile: to start, for each node, and for each result (most are gradients, which bring an update).
 _START, _NODE, _RESULT = 0.6, 0.005, 0.04
@@ -21,10 +21,7 @@ def estimate(routine: Routine) -> tuple[float, float]:
         tags = getattr(node.target, "tags", ())
         if bodies(node):
             for own, saved in map(estimate, bodies(node)):
-                cost, saving = (
-                    cost + own - _START,
-                    saving + saved * (expected_trips(node) if node.target is run_loop else 0.5),
-                )
+                cost, saving = cost + own - _START, saving + saved * expected_runs(node)
         elif node.target in RULES or torch.Tag.pointwise in tags:
             viewing = getattr(node.target, "is_view", False)
             saving += _DISPATCH + _ELEMENT * sum(spec.numel for spec in leaves(spec_of(node)) if not viewing)

@@ -15,8 +15,8 @@ from abele.backends.native.schedule import schedule
 from abele.backends.native.target import Target
 from abele.backends.native.tiling import tile_products
 from abele.ir import Routine, TensorSpec, spec_of
-from abele.ops.branches import run_branch
-from abele.ops.loops import always_goes_on, expected_trips, run_loop
+from abele.ops.loops import run_loop
+from abele.ops.regions import REGIONS, LoopCall, always_goes_on, expected_runs
 
 #: A unit's blocks of memory: scratch, what is kept from the set-up, and what the set-up alone needs.
 SCRATCH, KEPT, SET_UP = range(3)
@@ -55,7 +55,7 @@ class Unit:
                 yield step, runs
             elif isinstance(step, Loop | Choice):
                 for body in step.bodies:
-                    yield from body.unit.kernels(0 if step.frozen else runs * step.trips)
+                    yield from body.unit.kernels(0 if step.frozen else runs * expected_runs(step.node))
 
 
 @dataclass(eq=False)
@@ -81,7 +81,6 @@ class Region:
 @dataclass(eq=False)
 class Choice(Region):
     condition: Dense
-    trips: float = 0.5
 
 
 @dataclass(eq=False)
@@ -94,7 +93,6 @@ class Loop(Region):
     carried: list[tuple[Dense, Dense]]
     #: The tensor that each slot's values are stacked in.
     items: dict[str, Dense] = field(default_factory=dict)
-    trips: float = 1
 
 
 #: What a unit runs.
@@ -102,7 +100,7 @@ UnitStep = Step | Region
 
 
 def _expanded(step: Step, target: Target, fuses: bool) -> Sequence[UnitStep]:
-    if not isinstance(step, HostCall) or not step.node or step.node.target not in (run_loop, run_branch):
+    if not isinstance(step, HostCall) or not step.node or step.node.target not in REGIONS:
         return [step]
     specs = spec_of(step.node)
     results = [step.results.get((index,)) or _scratch(spec, step.frozen) for index, spec in enumerate(specs)]
@@ -145,22 +143,21 @@ def _choice(step: HostCall, node: fx.Node, results: list[Dense], target: Target,
 
 def _loop(step: HostCall, node: fx.Node, results: list[Dense], target: Target, fuses: bool) -> Region:
     """The carried values are state of the body's, which it changes where the loop's results lie."""
-    (routine, count, go, first, constants, _), (done, *rest) = step.arguments[0], results
-    carried, stacked = rest[: len(first)], rest[len(first) :]
-    goes, *names = routine.writes
-    items = dict(zip(names[len(first) :], stacked, strict=True))
-    body = routine.copy()
-    writes = dict(zip((goes, *routine.reads[1 : 1 + len(first)], *items), body.write_nodes.values(), strict=True))
-    slots = dict(zip(routine.reads, (done, *carried, *constants), strict=True)) | items
+    loop, (done, *rest) = LoopCall[Dense](*step.arguments[0]), results
+    carried, stacked = rest[: len(loop.carried)], rest[len(loop.carried) :]
+    body = loop.body.copy()
+    goes, *names = body.writes
+    items = dict(zip(names[len(carried) :], stacked, strict=True))
+    writes = dict(zip((goes, *loop.carried_slots, *items), body.write_nodes.values(), strict=True))
+    slots = dict(zip(body.reads, (done, *carried, *loop.constants), strict=True)) | items
     condition = None
     if always_goes_on(node):
         del writes[goes]
     else:
         slots[goes] = _scratch(TensorSpec((), torch.bool), step.frozen)
-        condition = (go, slots[goes])
+        condition = (loop.go, slots[goes])
     body.set_writes(writes)
-    unit = Unit(body, list(items), routine.reads[1 + len(first) :], target, fuses, True)
+    bodies = [Body(Unit(body, list(items), loop.constant_slots, target, fuses, True), slots, {})]
     own = [condition[1].buffer] if condition else []
-    pairs = list(zip(first, carried, strict=True))
-    bodies, trips = [Body(unit, slots, {})], expected_trips(node)
-    return Loop(node, bodies, list(step.reads), own, step.frozen, count, done, condition, pairs, items, trips)
+    pairs = list(zip(loop.carried, carried, strict=True))
+    return Loop(node, bodies, list(step.reads), own, step.frozen, loop.limit, done, condition, pairs, items)

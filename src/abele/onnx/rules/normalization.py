@@ -1,6 +1,7 @@
 """Normalisation layers."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -163,7 +164,7 @@ def lp_norm(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
 
 
 @lowers("MeanVarianceNormalization")
-def mean_variance_norm(x: Tensor, *, axes: list[int] | tuple[int, ...] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
+def mean_variance_norm(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
     variance, mean = torch.var_mean(_precise(x), axes_of(axes, x.dim()), correction=0, keepdim=True)
     return ((x - mean) / (variance.sqrt() + epsilon)).to(x.dtype)
 
