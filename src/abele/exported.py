@@ -141,7 +141,7 @@ def _array(value: Any, name: str, spec: Spec | None) -> np.ndarray:
     return value if value.flags.aligned else value.copy()
 
 
-class Program:
+class ExportedProgram:
     """The model for one set of shapes. Calling it gives its one output, or a tuple of them."""
 
     def __init__(self, instance: "_Instance", number: int) -> None:
@@ -222,11 +222,11 @@ class Model:
     """Calling it runs the program that fits the inputs, and gives the one output or a tuple of them."""
 
     #: One for each set of shapes. Each can be called, and has the shape and dtype of its `inputs` and `outputs`.
-    programs: list[Program]
+    programs: list[ExportedProgram]
 
     def __init__(self, instance: _Instance) -> None:
         self._instance = instance
-        self.programs = [Program(instance, number) for number in range(instance.functions["programs"]())]
+        self.programs = [ExportedProgram(instance, number) for number in range(instance.functions["programs"]())]
 
     @functools.cached_property
     def weights(self) -> dict[str, Spec]:
@@ -246,7 +246,7 @@ class Model:
             raise AbeleError("\n".join([f"{problem}:", *map(repr, fitting or self.programs)]))
         return fitting[0](*args, **kwargs)
 
-    def _takes(self, program: Program, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    def _takes(self, program: ExportedProgram, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         try:
             arrays = program._arrays(args, kwargs)
         except AbeleError:

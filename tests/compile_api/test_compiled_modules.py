@@ -150,8 +150,8 @@ def test_torch_finds_the_backend_by_its_name():
             compiled(x).square().sum().backward(), twin(x).square().sum().backward()
         torch.testing.assert_close(model.state_dict(), twin.state_dict())
         torch.testing.assert_close(model[0].weight.grad, twin[0].weight.grad)
-        from abele.api.program import Program
-        print(sum(each.runs for each in gc.get_objects() if type(each) is Program))
+        from abele.api.program import BoundPlan
+        print(sum(each.runs for each in gc.get_objects() if type(each) is BoundPlan))
     """
     done = subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", script], capture_output=True, text=True)
     assert done.stdout.strip() == "4", done.stderr

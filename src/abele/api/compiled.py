@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from abele.api.program import Call, Program
+from abele.api.program import BoundPlan, CallValues
 from abele.api.recording import FirstRun, Recording
 from abele.api.signature import numbers_in
 from abele.api.witness import Witness
@@ -57,9 +57,9 @@ class Compiled:
 
     def forget(self) -> None:
         #: The one that ran last comes first.
-        self.programs: list[Program] = []
+        self.programs: list[BoundPlan] = []
         #: What ran the last call, or why nothing did. After a first run, its arguments.
-        self.last: Program | str | None = None
+        self.last: BoundPlan | str | None = None
         self.first_run: tuple[tuple[Any, ...], dict[str, Any]] | None = None
         self.calls = self._spent = self._first_runs = self._misses = self._refused = 0
         self._verdicts: list[_Verdict] = []
@@ -118,7 +118,9 @@ class Compiled:
 
     # Where no program fits
 
-    def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any], stale: list[Program], failed: list[Program]) -> Any:
+    def _miss(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], stale: list[BoundPlan], failed: list[BoundPlan]
+    ) -> Any:
         settings = Settings.of(**self._abele_settings)
         if settings.backend == "eager":
             self.last = f"{settings.source} is eager"
@@ -139,7 +141,7 @@ class Compiled:
         self._refused = 0
         return self._compile(args, kwargs)
 
-    def _follow(self, program: Program) -> bool:
+    def _follow(self, program: BoundPlan) -> bool:
         """Take note of how the world has changed. True if the program fits after all."""
         changes = program.plan.assumptions.changes()
         if not changes:
@@ -150,12 +152,12 @@ class Compiled:
             self._drop([program])
         return False
 
-    def _drop(self, programs: list[Program]) -> None:
+    def _drop(self, programs: list[BoundPlan]) -> None:
         """Those that have been of no use count towards the limit."""
         self._spent += sum(not program.runs for program in programs if program in self.programs)
         self.programs = [program for program in self.programs if program not in programs]
 
-    def _is_worth_another(self, failed: list[Program]) -> bool:
+    def _is_worth_another(self, failed: list[BoundPlan]) -> bool:
         readings = [reading for program in failed for reading in program.plan.readings]
         kind, cause, _ = min(
             readings, key=lambda r: _ON_TRUST[r.kind], default=(float, Untraceable("a number overflows"), "")
@@ -169,7 +171,7 @@ class Compiled:
             self._give_up(cause)
         return False
 
-    def make(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
+    def make(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> BoundPlan:
         """A program for this call, which has yet to be checked. Nothing is run."""
         for name, value in (*enumerate(args), *kwargs.items()):
             if self._numbers.setdefault(name, numbers := numbers_in(value)) != numbers:  # type: ignore[arg-type]
@@ -181,7 +183,7 @@ class Compiled:
         finally:
             self._modules = recording.modules
         is_frozen = self._frozen or bool(self._abele_settings.get("weights"))
-        program = Program(plan, args, kwargs, self._abele_settings, is_frozen)
+        program = BoundPlan(plan, args, kwargs, self._abele_settings, is_frozen)
         if not (program.takes(args, kwargs) and plan.assumptions.hold()):
             raise Untraceable("it changes its arguments or torch's modes in a way that no trace can follow")
         self.programs.insert(0, program)
@@ -207,7 +209,7 @@ class Compiled:
             self._as_python(cause)
         return result
 
-    def _witnessed(self, program: Program, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _witnessed(self, program: BoundPlan, call: CallValues, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Make the call in eager PyTorch. The program stays only if it would have done the same."""
         try:
             witness = Witness(program, call)
@@ -231,7 +233,7 @@ class Compiled:
         program.is_checked = True
         return result
 
-    def _meet_second_order(self, program: "weakref.ref[Program]", verdict: _Verdict) -> None:
+    def _meet_second_order(self, program: "weakref.ref[BoundPlan]", verdict: _Verdict) -> None:
         with self._lock:
             self._drop([each for each in self.programs if each is program()])
             self._verdicts.append(verdict._replace(cause=Untraceable("a gradient of its gradient is asked for")))

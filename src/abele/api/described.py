@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from abele.api.program import Program
+from abele.api.program import BoundPlan
 from abele.backends.interface import Event
 from abele.errors import AbeleError
 from abele.runtime.report import Report
@@ -20,7 +20,7 @@ class Described:
     def __init__(self, compiled: "Compiled") -> None:
         self._compiled = compiled
 
-    def program(self) -> Program | None:
+    def program(self) -> BoundPlan | None:
         compiled = self._compiled
         if compiled.last is None:
             raise AbeleError("The function has not been compiled yet. Call it once.")
@@ -28,7 +28,7 @@ class Described:
             (args, kwargs), compiled.first_run = compiled.first_run, None
             with contextlib.suppress(Exception):
                 compiled.last = compiled.make(args, kwargs)
-        return compiled.last if isinstance(compiled.last, Program) else None
+        return compiled.last if isinstance(compiled.last, BoundPlan) else None
 
     def _engine(self) -> SingleEngine | None:
         program = self.program()

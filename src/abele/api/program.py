@@ -22,7 +22,7 @@ from abele.trace.in_order import draws_in_order
 _address = Tensor.data_ptr
 
 
-class Call(NamedTuple):
+class CallValues(NamedTuple):
     #: The arguments, and what the restless places hold.
     values: list[Any]
     roots: list[Tensor]
@@ -37,7 +37,7 @@ def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     )
 
 
-class Program:
+class BoundPlan:
     def __init__(
         self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any], settings: Mapping[str, Any], frozen: bool
     ) -> None:
@@ -130,7 +130,7 @@ class Program:
 
     # Whether a call fits
 
-    def takes(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+    def takes(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallValues | None:
         """Whether all fits but perhaps the plan's assumptions."""
         plan = self.plan
         values = plan.signature.values(args, kwargs)
@@ -160,9 +160,9 @@ class Program:
             self._note_memory(roots)
             if self.engine:
                 self.engine.borrow(self._borrowed)
-        return Call(values, roots, numbers)
+        return CallValues(values, roots, numbers)
 
-    def has_aliases(self, call: Call) -> bool:
+    def has_aliases(self, call: CallValues) -> bool:
         """Whether an input shares memory in a way that the trace knows nothing of."""
         inputs = call.roots[: self.input_count]
         if self._writes_inputs and len(set(map(memory_of, inputs))) < self.input_count - len(self._repeats):
@@ -185,7 +185,7 @@ class Program:
         frozen = [name for name, index in self._state.items() if index not in self.plan.written]
         return SingleEngine(self.plan.routine, self._borrowed, self.settings, frozen)
 
-    def run(self, call: Call) -> Any:
+    def run(self, call: CallValues) -> Any:
         """Raises `Stopped` with nothing changed."""
         plan, engine, roots = self.plan, self.engine or self.prepare(), call.roots
         reusers = self._reusers(roots)

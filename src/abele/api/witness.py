@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from abele.api.plan import NUMBERS
-from abele.api.program import Call, Program
+from abele.api.program import BoundPlan, CallValues
 from abele.api.signature import numbers_in
 from abele.api.world import key_of, pinned
 from abele.backends import pages, replay
@@ -27,7 +27,7 @@ _GRADIENT, _RESULT = "the gradient of ", "result "
 
 
 class Witness:
-    def __init__(self, program: Program, call: Call) -> None:
+    def __init__(self, program: BoundPlan, call: CallValues) -> None:
         """Before the call. Raises what the routine does."""
         self.program, self.plan, self.call = program, program.plan, call
         plan, roots = program.plan, call.roots

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from abele.api.described import Described
-from abele.api.program import Program
+from abele.api.program import BoundPlan
 from abele.capture.forward import RESULT, Capture
 from abele.capture.structure import tensors_in
 from abele.errors import AbeleError
@@ -37,7 +37,7 @@ def calls_of(model: object) -> Iterator[tuple[Engine, list[EntryPoint]]]:
         yield engine, [EntryPoint({variant: {}}, stacked=is_session) for variant in engine.variants]
 
 
-def _program_call(program: Program | None) -> tuple[Engine, list[EntryPoint]]:
+def _program_call(program: BoundPlan | None) -> tuple[Engine, list[EntryPoint]]:
     """Of what `abele.compile` gives, the program that ran its last call."""
     plan = program.plan if program else None
     if not program or not plan or not program.is_checked:
