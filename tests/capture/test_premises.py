@@ -2,6 +2,8 @@
 
 import copy
 import types
+from collections import Counter
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -17,21 +19,29 @@ GAIN = 1.0
 X = torch.arange(12.0).view(4, 3).sin()
 
 
+@dataclass(slots=True)
+class Slotted:
+    scale: float = 1.0
+
+
 def forward(m, x):
     h = m.net(x) * m.beta * m.config.scale * m.table["rows"][0] * m.mask * GAIN
+    h = h * m.slotted.scale * m.counts["a"]
     return F.mse_loss(h if m.epoch < 10 else -h, x)
 
 
 def model():
     net = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 40_000), nn.Linear(40_000, 3))
     extras = {"config": types.SimpleNamespace(scale=1.0, name="a"), "table": {"rows": [1.0]}, "mask": torch.ones(3)}
-    return Apply(forward, net=net, beta=1.0, epoch=0, log=[], **extras)
+    return Apply(forward, net=net, beta=1.0, epoch=0, log=[], slotted=Slotted(), counts=Counter(a=1), **extras)
 
 
 CHANGES = {
     "attribute": (lambda m: setattr(m, "beta", 2.0), "self.beta has changed"),
     "object": (lambda m: setattr(m.config, "scale", 2.0), "self.config.scale"),
     "list": (lambda m: m.table["rows"].insert(0, 2.0), "self.table.rows"),
+    "slot": (lambda m: setattr(m.slotted, "scale", 2.0), "self.slotted.scale"),
+    "own dict": (lambda m: m.counts.update(a=1), "self.counts.a"),
     "global": (lambda m: globals().update(GAIN=2.0), "GAIN"),
     "mode": (lambda m: m.eval(), "training has changed"),
     "hook": (lambda m: m.net[0].register_forward_hook(lambda _, __, y: y.sin()), "hooks"),

@@ -5,8 +5,7 @@ import functools
 import operator
 import queue
 import socket
-import types
-from collections import OrderedDict, defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from itertools import chain
 from typing import Any
@@ -17,13 +16,13 @@ from torch import Tensor
 
 from abele.capture.places import ABSENT, ATTRIBUTES, CELL, CONTENTS, DRAWS, ITEMS, Change, Key, Place, Snapshot, Table
 from abele.capture.structure import attributes_of, leaves_of
+from abele.capture.watch import Watch
 from abele.errors import Untraceable
 from abele.torch_compat.checks import global_hooks, role_of
 
 #: A longer container of data is compared on each call only if the step reads it.
 _LONGEST = 1_000
 _CONTAINERS = (list, tuple, dict, deque)
-_QUICK = (dict, OrderedDict, defaultdict, types.MappingProxyType, list, set, deque)
 _STREAMS = (Iterator, socket.socket, queue.Queue, queue.SimpleQueue)
 _SETTABLE = (ATTRIBUTES, ITEMS, CELL)
 _VALUES = frozenset({int, float, complex, str, bytes, torch.dtype, torch.device})
@@ -185,67 +184,17 @@ def _snapshot(roots: dict[str, Any], inputs: list[Tensor]) -> Snapshot:
     return snapshot
 
 
-def _contents_of_cell(cell: types.CellType) -> tuple[Any]:
-    return (cell.cell_contents,)
-
-
-def _contents(keys: list[Any], table: Table) -> list[Any]:
-    """For an object with slots, or a container of a class that may do anything when it is looked at."""
-    now = table.access.table(table.owner)
-    found = now[None] if table.access is CONTENTS else [now[key] for key in keys]
-    if len(now) != len(table.held) or (table.access is CONTENTS and len(found) != len(table.held[None])):
-        raise LookupError
-    return found
-
-
 class Assumptions:
-    """Checks in microseconds that the objects which a trace could reach hold the very same objects."""
+    """What the objects that a trace could reach held."""
 
     def __init__(self, tables: Iterable[Table], own: Collection[Key]) -> None:
         """The `own` places are left out."""
-        self._tables = [table for table in tables if table.access is not DRAWS]
-        self._own, self._partly = own, {key[:2] for key in own}
+        self._tables, self._own = [table for table in tables if table.access is not DRAWS], own
         self.note()
 
     def note(self) -> None:
         """Take the present objects, which are equal to those of the trace, for them."""
-        self._views: list[Iterable[Any]] = []
-        self._getters: list[Callable[[Any], Any]] = []
-        self._owners: list[Any] = []
-        self._sized: list[Any] = []
-        for table in self._tables:
-            self._watch(table)
-        self._empty, self._sized = [each for each in self._sized if not each], list(filter(None, self._sized))
-        self._lengths = list(map(len, self._sized))
-        self._held = list(self._now())
-
-    def _watch(self, table: Table) -> None:
-        owner, access, whole = table.owner, table.access, (id(table.owner), id(table.access))
-        live: Any = owner if access is not ATTRIBUTES else getattr(owner, "__dict__", None)
-        is_odd = type(live) not in _QUICK or (access is ATTRIBUTES and len(live) < len(table.held))
-        if not (is_odd or table.keys is not None or whole in self._partly):
-            self._sized.append(live)
-            if live:
-                self._views += [live] if access is CONTENTS else [live.values(), live][: 1 + (access is ITEMS)]
-            return
-        keys = [key for key in table.held if (*whole, key) not in self._own]
-        if not is_odd:
-            self._sized += [live] * (table.keys is None)
-            self._getters += [operator.itemgetter(*keys, keys[0])] if keys else []
-            self._owners += [live] * bool(keys)
-        elif access is not CELL or keys:
-            self._getters.append(_contents_of_cell if access is CELL else functools.partial(_contents, keys))
-            self._owners.append(owner if access is CELL else table)
-
-    def _now(self) -> Iterator[Any]:
-        return chain.from_iterable(chain(self._views, map(operator.call, self._getters, self._owners)))
-
-    def hold(self) -> bool:
-        try:
-            is_same_size = not any(self._empty) and list(map(len, self._sized)) == self._lengths
-            return is_same_size and all(map(operator.is_, self._now(), self._held))
-        except (LookupError, ValueError, RuntimeError):
-            return False
+        self.hold = Watch(self._tables, self._own).is_quiet
 
     def changes(self) -> list[Change]:
         return [change for key, change in differences(self._tables).items() if key not in self._own]
