@@ -55,17 +55,17 @@ def with_popart(row, onnx_file):
     return call
 
 
-def with_step(row, onnx_file):
+def with_step(row, onnx_file, backend="native"):
     """Plain PyTorch under `abele.compile`, with one call for each iteration."""
     import abele
 
     model, batches = row.model(), row.micro_batches()
     if not row.training:
-        return torch.no_grad()(partial(abele.compile(model, frozen=True, backend="native"), *batches[0][:-1]))
+        return torch.no_grad()(partial(abele.compile(model, frozen=True, backend=backend), *batches[0][:-1]))
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, eps=row.eps, weight_decay=WEIGHT_DECAY)
     forward = WithLoss(model)
 
-    @abele.compile(backend="native")
+    @abele.compile(backend=backend)
     def step(*batch):
         optimizer.zero_grad()
         loss = forward(*batch)
@@ -128,6 +128,7 @@ CONTENDERS = {
     "abele-int8": with_int8,
     "abele-popart": with_popart,
     "abele-step": with_step,
+    "abele-step-auto": partial(with_step, backend="auto"),
     "abele-backend": partial(with_torch, backend="abele"),
     "eager": partial(with_torch, backend=None),
     "compile": partial(with_torch, backend="inductor"),

@@ -142,6 +142,85 @@ def experts() -> nn.Module:
     return Classifier(FirstOutput(MixtralModel(config)), 256)
 
 
+def mobilenet(classes: int = 1000) -> nn.Module:
+    from transformers import MobileNetV2Config, MobileNetV2ForImageClassification
+
+    config = MobileNetV2Config(num_labels=classes, classifier_dropout_prob=0.0, initializer_range=0.1)
+    return FirstOutput(MobileNetV2ForImageClassification(config))
+
+
+def detector() -> nn.Module:
+    from transformers import DetrConfig, DetrForObjectDetection, ResNetConfig
+
+    sizes = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
+    backbone = ResNetConfig(out_features=["stage4"], **sizes)
+    return FirstOutput(DetrForObjectDetection(DetrConfig(backbone_config=backbone, encoder_layers=3, decoder_layers=3)))
+
+
+def whisper_encoder() -> nn.Module:
+    from transformers import WhisperConfig, WhisperModel
+
+    return FirstOutput(WhisperModel(WhisperConfig()).encoder)
+
+
+def wav2vec() -> nn.Module:
+    from transformers import Wav2Vec2Config, Wav2Vec2Model
+
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 4}
+    config = Wav2Vec2Config(conv_dim=[128] * 7, layerdrop=0.0, mask_time_prob=0.0, **sizes)
+    return Classifier(FirstOutput(Wav2Vec2Model(config)), 256)
+
+
+def llama(lora: bool = False) -> nn.Module:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 512, "intermediate_size": 1408, "num_attention_heads": 8, "num_key_value_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=4, use_cache=False, **sizes))
+    if lora:
+        import peft
+
+        model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"]))
+    return nn.Sequential(FirstOutput(model), nn.Flatten(0, 1))
+
+
+class UNet(nn.Module):
+    """That of Ronneberger, Fischer and Brox, with padding and batch norms. It gives a row of classes for each pixel."""
+
+    def __init__(self, widths: tuple[int, ...] = (32, 64, 128, 256)) -> None:
+        def twice(inputs: int, outputs: int) -> nn.Module:
+            convolutions = (nn.Conv2d(width, outputs, 3, padding=1, bias=False) for width in (inputs, outputs))
+            return nn.Sequential(*(part for c in convolutions for part in (c, nn.BatchNorm2d(outputs), nn.ReLU())))
+
+        super().__init__()
+        self.down = nn.ModuleList(map(twice, (3, *widths), widths))
+        self.up = nn.ModuleList(nn.ConvTranspose2d(2 * width, width, 2, 2) for width in widths[-2::-1])
+        self.merge = nn.ModuleList(twice(2 * width, width) for width in widths[-2::-1])
+        self.head = nn.Conv2d(widths[0], 10, 1)
+
+    def forward(self, x):
+        skips = []
+        for block in self.down:
+            skips.append(x := block(nn.functional.max_pool2d(x, 2) if skips else x))
+        for up, merge, skip in zip(self.up, self.merge, skips[-2::-1], strict=True):
+            x = merge(torch.cat([skip, up(x)], 1))
+        return self.head(x).movedim(1, -1).flatten(0, 2)
+
+
+class Recommender(nn.Module):
+    """DLRM, of Naumov and others: bags of embeddings, and the dot product of each pair of features."""
+
+    def __init__(self, tables: int = 26, rows: int = 5000, width: int = 32) -> None:
+        super().__init__()
+        self.bags = nn.ModuleList(nn.EmbeddingBag(rows, width) for _ in range(tables))
+        self.bottom, self.top = mlp(13, 512, 256, width), mlp(width + tables * (tables + 1) // 2, 512, 256, 10)
+        self.register_buffer("pairs", torch.tril_indices(tables + 1, tables + 1, -1))
+
+    def forward(self, dense, ids):
+        x = self.bottom(dense).relu()
+        features = torch.stack([x, *(bag(ids[:, i]) for i, bag in enumerate(self.bags))], 1)
+        return self.top(torch.cat([x, (features @ features.mT)[:, self.pairs[0], self.pairs[1]]], 1))
+
+
 class CachedLayer(nn.Module):
     def __init__(self, width: int, heads: int, positions: int) -> None:
         super().__init__()

@@ -3,24 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import models
 import torch
-from models import (
-    CachedDecoder,
-    Classifier,
-    Looped,
-    Pooled,
-    Recurrent,
-    Rounds,
-    bert,
-    cnn,
-    encoder,
-    experts,
-    gpt2,
-    mlp,
-    resnet,
-    stock_gnn,
-    vision,
-)
 from torch import nn
 
 LEARNING_RATE, WEIGHT_DECAY = 1e-3, 1e-2
@@ -119,6 +103,20 @@ class TextRow(Row):
         return [(x, x.flatten().roll(-1)) for x in self.data()[0]]
 
 
+class PixelRow(Row):
+    """Has a label for every pixel."""
+
+    def micro_batches(self) -> list[tuple[torch.Tensor, ...]]:
+        return [(x, (x[:, 0].flatten() * 3).abs().long() % 10) for x in self.data()[0]]
+
+
+class ClickRow(Row):
+    """Has 13 numbers beside its bags of ids."""
+
+    def micro_batches(self) -> list[tuple[torch.Tensor, ...]]:
+        return [(ids[:, :13, 0] / self.tokens, ids, y) for ids, y in super().micro_batches()]
+
+
 class TokenRow(Row):
     """Decodes at the last of 1,024 positions."""
 
@@ -129,28 +127,42 @@ class TokenRow(Row):
 _TORCH = ("eager", "compile")
 _TRAINERS, _RUNTIMES = (*_TORCH, "jax-scan", "jax-steps"), (*_TORCH, "onnxruntime", "openvino")
 ROWS = {
-    "train-bert-base": Row(lambda: Classifier(bert(), 768), (4, 128), _TORCH, 2, tokens=30000, dropout=True),
-    "train-gpt2": TextRow(lambda: gpt2(6), (1, 512), _TORCH, tokens=50257, dropout=True),
-    "train-resnet-50": Row(lambda: resnet(50, 10), (4, 3, 224, 224), _TORCH),
-    "train-experts": Row(experts, (4, 128), _TORCH, 2, tokens=1000),
-    "infer-bert-base": Row(bert, (4, 384), _RUNTIMES, tokens=30000, training=False),
-    "infer-long": Row(lambda: bert(4, 384, 6, 2048), (1, 2048), _RUNTIMES, tokens=30000, training=False),
-    "infer-resnet-50": Row(lambda: resnet(50), (4, 3, 224, 224), _RUNTIMES, training=False),
-    "infer-token": TokenRow(CachedDecoder, (1, 1), _TORCH, tokens=50257, training=False),
-    "infer-token-half": TokenRow(CachedDecoder, (1, 1), _TORCH, tokens=50257, training=False, half=True),
-    "train-tiny": Row(lambda: mlp(32, 64, 64, 10), (16, 32), _TRAINERS, 50),
-    "train-mlp": Row(lambda: mlp(784, 256, 256, 10), (32, 784), _TRAINERS, 50),
-    "train-cnn": Row(cnn, (16, 1, 28, 28), _TRAINERS, 20),
-    "train-encoder": Row(encoder, (8, 64), _TRAINERS, 10, tokens=1000),
-    "train-half": Row(encoder, (8, 64), _TORCH, 2, tokens=1000, half=True),
-    "infer-bert": Row(lambda: bert(6, 384), (1, 128), _RUNTIMES, tokens=30000, training=False),
-    "infer-resnet": Row(lambda: resnet(18), (1, 3, 224, 224), _RUNTIMES, training=False),
-    "infer-loop": Row(Looped, (8, 64), ("eager", "onnxruntime"), training=False),
-    "train-graph": GraphRow(Rounds, (2000, 64, 20000), _TORCH),
-    "train-gcn": GraphRow(lambda: stock_gnn("GCN"), (20000, 64, 200000), _TORCH),
-    "train-gat": GraphRow(lambda: stock_gnn("GAT"), (20000, 64, 200000), _TORCH),
-    "train-gin": MoleculeRow(Pooled, (32, 64), _TORCH, 20),
-    "train-odd": Row(lambda: mlp(301, 173, 59, 10), (23, 301), _TRAINERS, 50),
-    "train-lstm": Row(Recurrent, (16, 24, 40), ("eager",), 10),
-    "train-vit": Row(vision, (8, 3, 28, 28), _TORCH, 10),
+    "train-bert-base": Row(
+        lambda: models.Classifier(models.bert(), 768), (4, 128), _TORCH, 2, tokens=30000, dropout=True
+    ),
+    "train-gpt2": TextRow(lambda: models.gpt2(6), (1, 512), _TORCH, tokens=50257, dropout=True),
+    "train-resnet-50": Row(lambda: models.resnet(50, 10), (4, 3, 224, 224), _TORCH),
+    "train-experts": Row(models.experts, (4, 128), _TORCH, 2, tokens=1000),
+    "infer-bert-base": Row(models.bert, (4, 384), _RUNTIMES, tokens=30000, training=False),
+    "infer-long": Row(lambda: models.bert(4, 384, 6, 2048), (1, 2048), _RUNTIMES, tokens=30000, training=False),
+    "infer-resnet-50": Row(lambda: models.resnet(50), (4, 3, 224, 224), _RUNTIMES, training=False),
+    "infer-token": TokenRow(models.CachedDecoder, (1, 1), _TORCH, tokens=50257, training=False),
+    "infer-token-half": TokenRow(models.CachedDecoder, (1, 1), _TORCH, tokens=50257, training=False, half=True),
+    "train-tiny": Row(lambda: models.mlp(32, 64, 64, 10), (16, 32), _TRAINERS, 50),
+    "train-mlp": Row(lambda: models.mlp(784, 256, 256, 10), (32, 784), _TRAINERS, 50),
+    "train-cnn": Row(models.cnn, (16, 1, 28, 28), _TRAINERS, 20),
+    "train-encoder": Row(models.encoder, (8, 64), _TRAINERS, 10, tokens=1000),
+    "train-half": Row(models.encoder, (8, 64), _TORCH, 2, tokens=1000, half=True),
+    "infer-bert": Row(lambda: models.bert(6, 384), (1, 128), _RUNTIMES, tokens=30000, training=False),
+    "infer-resnet": Row(lambda: models.resnet(18), (1, 3, 224, 224), _RUNTIMES, training=False),
+    "infer-loop": Row(models.Looped, (8, 64), ("eager", "onnxruntime"), training=False),
+    "train-graph": GraphRow(models.Rounds, (2000, 64, 20000), _TORCH),
+    "train-gcn": GraphRow(lambda: models.stock_gnn("GCN"), (20000, 64, 200000), _TORCH),
+    "train-gat": GraphRow(lambda: models.stock_gnn("GAT"), (20000, 64, 200000), _TORCH),
+    "train-gin": MoleculeRow(models.Pooled, (32, 64), _TORCH, 20),
+    "train-odd": Row(lambda: models.mlp(301, 173, 59, 10), (23, 301), _TRAINERS, 50),
+    "train-lstm": Row(models.Recurrent, (16, 24, 40), ("eager",), 10),
+    "train-vit": Row(models.vision, (8, 3, 28, 28), _TORCH, 10),
+    "infer-mobilenet": Row(models.mobilenet, (1, 3, 224, 224), _RUNTIMES, training=False),
+    "infer-detr": Row(models.detector, (1, 3, 384, 384), _RUNTIMES, training=False),
+    "infer-unet": Row(models.UNet, (1, 3, 192, 192), _RUNTIMES, training=False),
+    "infer-whisper": Row(models.whisper_encoder, (1, 80, 3000), _RUNTIMES, training=False),
+    "infer-short": Row(lambda: models.bert(6, 384), (1, 9), _RUNTIMES, tokens=30000, training=False),
+    "infer-policy": Row(lambda: models.mlp(17, 64, 64, 6), (1, 17), ("eager",), training=False),
+    "train-mobilenet": Row(lambda: models.mobilenet(10), (8, 3, 128, 128), _TORCH),
+    "train-unet": PixelRow(models.UNet, (2, 3, 96, 96), _TORCH),
+    "train-wav2vec": Row(models.wav2vec, (4, 16000), _TORCH, dropout=True),
+    "train-dlrm": ClickRow(models.Recommender, (256, 26, 4), _TORCH, 4, tokens=5000),
+    "train-llama": TextRow(models.llama, (1, 1024), _TORCH, tokens=32000),
+    "train-lora": TextRow(lambda: models.llama(lora=True), (1, 1024), _TORCH, tokens=32000),
 }
