@@ -1,7 +1,7 @@
 """What passes and backends ask of a node that runs other routines: a loop or a branch."""
 
 from collections.abc import Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import torch
 from torch import fx
@@ -42,8 +42,9 @@ def loop_call(node: fx.Node) -> LoopCall[fx.Node]:
 
 def constant_operands(node: fx.Node) -> Sequence[fx.Node]:
     """What the last slots of each body hold, on every run of it."""
-    arguments: Any = node.args
-    return loop_call(node).constants if node.target is run_loop else arguments[-1] if node.target is run_branch else []
+    if node.target is run_loop:
+        return loop_call(node).constants
+    return cast(Sequence[fx.Node], node.args[-1]) if node.target is run_branch else []
 
 
 def _filled_with(node: fx.Node) -> int | None:

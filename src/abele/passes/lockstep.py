@@ -59,7 +59,11 @@ class _Joint:
             dict(zip(self.placeholders.values(), own, strict=True)) for own in arguments
         ]
         waiting: list[object] = []
-        meetings: dict[Any, Any] = {exchange: self._exchange, run_loop: self._loop, run_branch: self._branch}
+        meetings: dict[object, Callable[..., Sequence[object]]] = {
+            exchange: self._exchange,
+            run_loop: self._loop,
+            run_branch: self._branch,
+        }
         for node in self.routine.graph.nodes:
             if node.target is exchange or any(map(exchanges, bodies(node))):
                 self._catch_up(waiting, values)

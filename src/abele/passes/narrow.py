@@ -71,17 +71,17 @@ def _unturned(node: Any) -> tuple[fx.Node, bool]:
         node = node.args[0]
 
 
-def _origin(node: Any) -> fx.Node:
+def _origin(node: fx.Node) -> fx.Node:
     """The matrix before any cast, such as autocast makes."""
     node = _unturned(node)[0]
-    return _origin(node.args[0]) if node.target is aten._to_copy.default else node
+    return _origin(node.all_input_nodes[0]) if node.target is aten._to_copy.default else node
 
 
-def _repeated(node: Any) -> fx.Node | None:
+def _repeated(node: fx.Node) -> fx.Node | None:
     """The one matrix that a batch holds several times, as `matmul` makes of a weight."""
     shape = spec_of(node).shape[-2:]
     while node.target in (aten.reshape.default, *_COPIES, aten.expand.default) and len(spec_of(node).shape) > 2:
-        node = node.args[0]
+        node = node.all_input_nodes[0]
         if spec_of(node).shape[-2:] != shape:
             return None
     return node if spec_of(node).shape == shape else None
@@ -177,10 +177,10 @@ class _Rewriter:
             result = self._emit(aten.add.Tensor, spec.shape, result, bias[0], alpha=beta)
         return self._cast(result, spec.dtype)
 
-    def _rounded_rows(self, x: Any, shape: tuple[int, int], name: str) -> fx.Node:
+    def _rounded_rows(self, x: fx.Node, shape: tuple[int, int], name: str) -> fx.Node:
         base = x
         while base.target is aten.reshape.default:
-            base = base.args[0]
+            base = base.all_input_nodes[0]
         if (key := (base, shape[1], name)) not in self._rows:
             self._rows[key] = self._emit(round_rows, shape, self._reshape(x, shape), name)
         return self._rows[key]

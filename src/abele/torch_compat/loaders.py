@@ -5,6 +5,7 @@ import weakref
 from typing import Any
 
 from torch.utils.data import DataLoader
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 
 def with_own_workers(loader: DataLoader, prefetch: int) -> DataLoader:
@@ -16,10 +17,10 @@ def with_own_workers(loader: DataLoader, prefetch: int) -> DataLoader:
     # Without a cycle, the workers end as soon as the loader is dropped, by torch's own finalizer.
     start: Any = weakref.WeakMethod(twin._get_iterator)
     # Torch only keeps hold of persistent workers, and we must be able to stop the others too.
-    started: list[Any] = []
+    started: list[_BaseDataLoaderIter] = []
     vars(twin)["_started"] = started
 
-    def remember() -> Any:
+    def remember() -> _BaseDataLoaderIter:
         started[:] = [start()()]
         return started[0]
 

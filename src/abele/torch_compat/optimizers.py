@@ -8,7 +8,6 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 add_all = torch._foreach_add_
 scale_all = torch._foreach_mul_
-zero_all = torch._foreach_zero_
 sums = torch._foreach_add
 
 

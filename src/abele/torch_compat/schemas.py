@@ -1,13 +1,14 @@
 """What an ATen overload says about itself."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch._ops import OpOverload
 
 __all__ = ["OpOverload"]
+_Result = TypeVar("_Result")
 
 
 @functools.cache
@@ -44,6 +45,6 @@ def argument_position(op: OpOverload, name: str) -> int:
     return [arg.name for arg in op._schema.arguments].index(name)
 
 
-def fast_call(op: Any) -> Any:
+def fast_call(op: Callable[..., _Result]) -> Callable[..., _Result]:
     """`op` without the Python frame around it."""
     return op._op if isinstance(op, OpOverload) else op

@@ -101,13 +101,21 @@ def _specs(seed: Tensor, site: int | None, chance: float, query: Tensor, *_: obj
 
 @primitive(_specs)
 def dropped_attention(
-    seed: Tensor, site: int | None, chance: float, query: Tensor, key: Tensor, value: Tensor, *settings: Any
+    seed: Tensor,
+    site: int | None,
+    chance: float,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    causal: bool,
+    mask: Tensor | None,
+    scale: float,
 ) -> list[Tensor]:
     """The result, and for each query its highest score and the logarithm of the sum of exp(score - that).
 
     Without a `site`, `seed` is no key of a hash. It is a bool for each score, which says whether that is kept.
     """
-    scores, peak = _scores(query, key, *settings)
+    scores, peak = _scores(query, key, causal, mask, scale)
     weights, total = _weights(scores)
     result = (weights * _kept(seed, site, chance, weights)) @ _for_each_head(query, value)
     return [result.to(query.dtype), peak[..., 0], total[..., 0].log()]

@@ -124,7 +124,7 @@ class Recorder(DispatchMode):
         self.refusal = self.refusal or error
         return error
 
-    def _dispatch(self, op: OpOverload, given: Any, kwargs: Any) -> Any:
+    def _dispatch(self, op: OpOverload, given: Sequence[Any], kwargs: Kwargs) -> Any:
         allow_interrupt()
         kwargs = as_on_host(kwargs) if "device" in kwargs else kwargs
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default) and not is_fake(given[0]):

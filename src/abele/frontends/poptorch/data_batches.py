@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -47,7 +47,7 @@ def rebatched(
 def _rows(batch: object) -> int:
     lengths: list[int] = []
 
-    def measure(column: Any) -> Any:
+    def measure(column: Sized) -> Sized:
         if getattr(column, "ndim", 1):
             lengths.append(len(column))
         return column

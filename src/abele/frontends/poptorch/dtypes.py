@@ -85,7 +85,7 @@ def _as_mask(value: Any) -> object:
     return value.bool() if isinstance(value, Tensor) and value.dtype == torch.uint8 else value
 
 
-def _fitted(value: Any, dtype: torch.dtype) -> Any:
+def _fitted(value: Any, dtype: torch.dtype) -> object:
     if type(value) not in (int, float) or abs(value) <= 2**15:
         return value
     if dtype.is_floating_point:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NoReturn
 
 import torch
+from torch.optim.optimizer import ParamsT
 
 from abele.frontends.poptorch.log import logger
 from abele.frontends.poptorch.optim_host import SDK_KEYS, adopt, fingerprint, snapshot, source_of
@@ -125,7 +126,7 @@ class Optimizer:
     def has_state(self) -> bool:
         return all(self._device_state[key] is not None for key in SDK_KEYS)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         if source := source_of(self.state):
             source.bring_level()
         own = {name: getattr(self, name) for name in (*self._extras, "variable_attrs", "_device_state")}
@@ -285,7 +286,7 @@ class LAMB(Optimizer, torch.optim.Optimizer):
     ) -> None:
         self._set_up(locals(), LAMB._init_defaults)
 
-    def _init_defaults(self, params: Iterable[Any], **given: Any) -> None:
+    def _init_defaults(self, params: ParamsT, **given: object) -> None:
         defaults = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 1e-2, "max_weight_norm": 65500.0}
         torch.optim.Optimizer.__init__(self, params, defaults | given)
 

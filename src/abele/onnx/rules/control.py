@@ -9,7 +9,7 @@ from torch import Tensor
 from abele import ops
 from abele.errors import AbeleError
 from abele.onnx.checks import axis_of, scalar
-from abele.onnx.evaluate import NodeContext, Value
+from abele.onnx.evaluate import NodeContext
 from abele.onnx.graph import Graph
 from abele.onnx.registry import Unknown, graphcore, lowers
 from abele.onnx.rules.indexing import copy_runs
@@ -24,7 +24,7 @@ class _Reshaped(AbeleError):
     """A loop's body changes the shape of what it carries."""
 
 
-def _like(results: Sequence[Value], before: Sequence[Value]) -> list[Value]:
+def _like(results: Sequence[Tensor], before: Sequence[Tensor]) -> list[Tensor]:
     """Carried values in their first shapes and types, where only int32 against int64, or sizes of 1, differ."""
 
     def settle(new: Tensor, old: Tensor) -> Tensor:
@@ -59,9 +59,7 @@ def if_(condition: Tensor, *, call: NodeContext, then_branch: Graph, else_branch
 
 
 @lowers("Loop", fixed=["trips", "go"], unsigned=True)
-def loop(
-    trips: Tensor | None = None, go: Tensor | None = None, *carried: Value, call: NodeContext, body: Graph
-) -> tuple:
+def loop(trips: Tensor | None = None, go: Tensor | None = None, *carried: Any, call: NodeContext, body: Graph) -> tuple:
     """Outputs that are stacked have a row for each possible trip, so the number of trips must then be constant."""
     count, stacks = len(carried), len(body.outputs) - len(carried) - 1
     if trips is None and (go is None or stacks):
@@ -98,7 +96,12 @@ def loop(
 
 
 def _unrolled(
-    call: NodeContext, body: Graph, limit: int | Tensor | None, go: Tensor | None, carried: list[Value], why: str
+    call: NodeContext,
+    body: Graph,
+    limit: int | Tensor | None,
+    go: Tensor | None,
+    carried: list[Tensor | list[Tensor]],
+    why: str,
 ) -> tuple:
     rows: list[list[Tensor]] = []
     while not isinstance(limit, int) or len(rows) < limit:

@@ -1,7 +1,5 @@
 """Ops whose result has a shape that depends on values, which must therefore be known while compiling."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -42,7 +40,7 @@ def _overlaps(corners: np.ndarray, box: np.ndarray) -> np.ndarray:
 @lowers("NonMaxSuppression", static=["boxes", "scores", "limit", "overlap", "threshold"])
 def non_max_suppression(
     boxes: list[list[list[float]]],
-    scores: Any,
+    scores: list[list[list[float]]],
     limit: StaticInt = 0,
     overlap: StaticFloat = 0.0,
     threshold: StaticFloat | None = None,
@@ -53,10 +51,10 @@ def non_max_suppression(
     points = np.array(boxes, np.float32).reshape(*call.inputs[0].shape[:2], 2, 2)
     if center_point_box:
         points = points[:, :, :1] + points[:, :, 1:] * np.array([[-0.5], [0.5]], np.float32)
-    corners, scores, kept = np.sort(points, axis=2), np.reshape(scores, call.inputs[1].shape), []
-    for batch, kind in np.ndindex(scores.shape[:2]):
-        left = np.argsort(-scores[batch, kind], kind="stable")
-        left = left if threshold is None else left[scores[batch, kind, left] > scalar(threshold)]
+    corners, table, kept = np.sort(points, axis=2), np.reshape(scores, call.inputs[1].shape), []
+    for batch, kind in np.ndindex(table.shape[:2]):
+        left = np.argsort(-table[batch, kind], kind="stable")
+        left = left if threshold is None else left[table[batch, kind, left] > scalar(threshold)]
         for _ in range(min(scalar(limit or 0), len(left))):
             if len(left):
                 kept.append((batch, kind, left[0]))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from abele.errors import AbeleError
 from abele.onnx.checks import StaticFloat, axes_of, axis_of, listed, scalar, spaced
-from abele.onnx.evaluate import NodeContext, Value
+from abele.onnx.evaluate import NodeContext
 from abele.onnx.files import checked_shape, torch_dtype
 from abele.onnx.registry import Verbatim, graphcore, lowers
 from abele.sdk.popart_enums import DataType
@@ -88,7 +88,7 @@ def size_(x: Tensor, *, call: NodeContext) -> Tensor:
 @lowers("Identity", unsigned=True)
 @graphcore("Nop", unsigned=True)
 @graphcore("AutoLossScaleProxy", unsigned=True)
-def identity(x: Value) -> Value:
+def identity(x: Tensor | list[Tensor] | None) -> Tensor | list[Tensor] | None:
     return x
 
 
