@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.node import Argument
 
 from abele.backends import replay
 from abele.backends.cuda import attention, checks, products, random
@@ -92,7 +93,9 @@ def _adapt(routine: Routine, device: torch.device, is_body: bool = False) -> Non
     products.make_channels_last(routine)
     attention.adapt(routine, device, is_body, why_apart)
     for node in reversed(list(routine.graph.nodes)):
-        if node.target is aten._to_copy.default and node.all_input_nodes[0].target is constant:
+        if node.target is aten._to_copy.default and not node.all_input_nodes:
+            _fill(node, node.args[0], device)
+        elif node.target is aten._to_copy.default and node.all_input_nodes[0].target is constant:
             _settle_constant(node, device)
     routine.drop_dead_code()
 
@@ -111,13 +114,18 @@ def _conform_statistics(node: fx.Node, device: torch.device) -> None:
 
 def _settle_constant(move: fx.Node, device: torch.device) -> None:
     """Move it once. A number becomes part of the kernel that uses it."""
-    value: Any = move.all_input_nodes[0].args[0]
+    value = move.all_input_nodes[0].args[0]
+    assert isinstance(value, Tensor)
     if value.dim() == 0 and value.dtype in (torch.float32, torch.float16, torch.int64, torch.int32, torch.bool):
         with untraced():
-            move.target, move.args = aten.full.default, ([], value.item())
-        move.kwargs = {"dtype": value.dtype, "device": device}
+            _fill(move, value.item(), device)
     else:
         move.target, move.args, move.kwargs = constant, (value.to(device).contiguous(),), {}
+
+
+def _fill(node: fx.Node, number: Argument, device: torch.device) -> None:
+    node.target, node.args = aten.full.default, ([], number)
+    node.kwargs = {"dtype": spec_of(node).dtype, "device": device}
 
 
 def _name(node: fx.Node) -> str:
