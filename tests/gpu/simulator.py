@@ -244,7 +244,7 @@ def _launch(op, *args, **kwargs):
         if len({where, *(tensor.device for tensor in given)}) > 1:
             _refuse_in_capture("a copy between devices")
             source = args[name == "copy_"]
-            log.extend(("download", x) for x in leaves(source, OnGpu) if where == CPU)
+            log.extend(("download", x.data_ptr()) for x in leaves(source, OnGpu) if where == CPU)
     else:
         _check_devices(op, name, args, kwargs)
     if name in WAITS or (torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name):

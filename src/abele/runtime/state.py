@@ -16,6 +16,7 @@ from abele.passes.collectives import REPLICA
 from abele.runtime.distributed import Instance
 from abele.torch_compat.lending import SharedMemory, is_large
 from abele.torch_compat.modules import base_of
+from abele.torch_compat.waiting import Waiting
 
 _BUCKET_ELEMENTS = 1 << 22
 #: Accumulators start at multiples of this many elements, so that vector loads stay within cache lines.
@@ -54,6 +55,8 @@ class DeviceState:
         self.private = set(written)
         #: The weights whose memory a tensor of the user's, and other states, can share.
         self.memories: dict[str, SharedMemory] = {}
+        #: On a GPU, the user's tensors that take their values from slots when they are next used.
+        self.waiting: Waiting | None = None
         self._owner = model.owner or object()
         #: The state that is the user's own memory.
         self.borrowed = {
@@ -124,6 +127,8 @@ class DeviceState:
             self._check_name(name)
             _check_shape(repr(name), value, self.specs[name].shape)
         values, has_moved = dict(values), False
+        if not values.keys().isdisjoint((*self.trained, *self.private)):
+            self.end_waiting()
         for name in values.keys() & self.memories.keys():
             memory, value = self.memories[name], values[name]
             other = self._joinable(value) if value.dtype == memory.tensor.dtype else None
@@ -164,7 +169,13 @@ class DeviceState:
                 has_moved = True
         return has_moved
 
+    def end_waiting(self) -> None:
+        if self.waiting:
+            self.waiting.end()
+            self.waiting = None
+
     def leave_memories(self) -> None:
+        self.end_waiting()
         while self.memories:
             del self.memories.popitem()[1].holders[self]
 

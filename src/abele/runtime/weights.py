@@ -1,6 +1,7 @@
 """The one owner of weights that live both in the user's tensors and in engines.
 
 A large weight on the CPU lies in one `SharedMemory` for all of them. Any other has a copy in each engine.
+What a GPU has trained stays there until the user's tensor is used.
 """
 
 import weakref
@@ -17,6 +18,7 @@ from abele.optim import HOST
 from abele.runtime.engine import Engine
 from abele.torch_compat import lending
 from abele.torch_compat.modules import copy_all
+from abele.torch_compat.waiting import Waiting
 
 Result = TypeVar("Result")
 
@@ -29,8 +31,10 @@ class Pairs(NamedTuple):
     values: list[Tensor]
 
     def without(self, is_done: Callable[[str, Tensor, Tensor], bool]) -> "Pairs":
-        left = [row for row in zip(*self, strict=True) if not is_done(*row)]
-        return Pairs([row[0] for row in left], [row[1] for row in left], [row[2] for row in left])
+        return self.only([at for at, row in enumerate(zip(*self, strict=True)) if not is_done(*row)])
+
+    def only(self, left: list[int]) -> "Pairs":
+        return Pairs([self.names[at] for at in left], [self.users[at] for at in left], [self.values[at] for at in left])
 
 
 class Owner:
@@ -77,6 +81,8 @@ class Owner:
                 # A tensor that no longer stands for the weight must not be trained along with it.
                 if name not in users or not memories[name].is_in(users[name]):
                     memories[name].recall()
+        elif engine.state.waiting and engine.state.waiting.users is not written().users:
+            engine.state.end_waiting()
         try:
             result = run()
             self._publish(engine, written())
@@ -87,13 +93,24 @@ class Owner:
         return result
 
     def _publish(self, engine: Engine, pairs: Pairs) -> None:
+        state = engine.state
+        # Where Python has a part in the step, it would use the tensors at once.
+        if state.device.type != "cpu" and engine.traced and not (_steps_on_host(engine) or state.config.state_groups):
+            if not state.waiting or state.waiting.users is not pairs.users:
+                state.end_waiting()
+                state.waiting = Waiting(pairs.users, pairs.values, engine.lock)
+            pairs = pairs.only(state.waiting.renew())
         self.fetch(engine, pairs)
         self.changed(engine)
 
 
+def _steps_on_host(engine: Engine) -> bool:
+    return engine.optimizer is not None and engine.optimizer.rule == HOST
+
+
 def _memories(engine: Engine) -> Mapping[str, lending.SharedMemory]:
     """An optimizer's own step writes the user's tensors in every update, so sharing would only cost copies."""
-    return {} if engine.optimizer and engine.optimizer.rule == HOST else engine.state.memories
+    return {} if _steps_on_host(engine) else engine.state.memories
 
 
 def _copy(pairs: Pairs) -> None:

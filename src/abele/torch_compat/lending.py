@@ -3,15 +3,17 @@
 import contextlib
 import ctypes
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 #: A smaller tensor is copied sooner than it is kept track of.
 LARGE = 1 << 17
+#: Storages that torch is known to have allocated. Once NumPy has viewed one, it looks like an array's own memory.
+_allocated: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
 
 
 def address(tensor: Tensor) -> int:
@@ -19,20 +21,32 @@ def address(tensor: Tensor) -> int:
     return torch._C._data_address(tensor) + int(tensor.storage_offset()) * tensor.element_size()  # type: ignore[attr-defined]
 
 
-def bytes_of(tensor: Tensor) -> Any:
+def bytes_of(tensor: Tensor) -> "ctypes.Array[ctypes.c_char]":
     """The memory of a contiguous tensor on the CPU, which this keeps alive."""
-    memory: Any = (ctypes.c_char * tensor.nbytes).from_address(address(tensor))
-    memory.owner = tensor
+    memory = (ctypes.c_char * tensor.nbytes).from_address(address(tensor))
+    vars(memory)["owner"] = tensor
     return memory
 
 
 def is_alone(tensor: Tensor) -> bool:
     """Whether it is large, and nothing else can tell where its memory lies: no view, NumPy array or other process."""
-    return _is_whole(tensor) and _owns_memory(tensor)
+    return _is_whole(tensor) and _has_no_view(tensor) and tensor.untyped_storage().resizable()
 
 
-def _owns_memory(tensor: Tensor) -> bool:
-    return _has_no_view(tensor) and tensor.untyped_storage().resizable()
+def has_no_alias(tensor: Tensor) -> bool:
+    """Whether it is on the CPU, and no other tensor, storage, array, graph, script or process leads to its memory."""
+    if not (_is_ordinary(tensor) and tensor.is_cpu) or tensor.is_inference() or is_released(tensor):
+        return False
+    if tensor.untyped_storage().resizable():
+        _allocated.add(tensor.untyped_storage())
+    if tensor.untyped_storage() not in _allocated or tensor.is_shared() or 0 in tensor.stride():
+        return False
+    is_held = _holders_of_storage(tensor) > _holders_of_storage(torch.empty(1, device="cpu"))
+    return tensor._use_count() == 1 and _has_no_view(tensor) and not is_held  # type: ignore[attr-defined]
+
+
+def _holders_of_storage(tensor: Tensor) -> int:
+    return sys.getrefcount(tensor.untyped_storage())
 
 
 def _has_no_view(tensor: Tensor) -> bool:
@@ -143,10 +157,12 @@ class SharedMemory:
         self._sharer = lambda: None
 
 
-def _resize(find: Callable[[], Any], size: int) -> Any:
+def _resize(find: Callable[[], torch.UntypedStorage | None], size: int) -> object:
     """Torch breaks a storage that is resized while it shares memory."""
-    find().data_ptr()
-    return torch.UntypedStorage.resize_(find(), size)
+    storage = find()
+    assert storage is not None
+    storage.data_ptr()
+    return torch.UntypedStorage.resize_(storage, size)
 
 
 def storage_parts(value: object) -> tuple[Tensor, torch.dtype] | None:

@@ -141,6 +141,32 @@ def test_what_a_graph_cannot_hold_runs_between_two(op, reason):
     assert len(logged("capture")) == len(logged("replay")) == 2
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_number_that_an_op_makes_a_tensor_of_is_part_of_the_graph(backend):
+    model = infer(lambda m, x: x * torch.ops.aten._to_copy(0.5, dtype=torch.float32))
+    for x in torch.randn(2, 3):
+        assert_close(model(x), x / 2)
+
+
+def test_abele_compile_leaves_a_model_on_a_gpu_to_pytorch():
+    def train(compile):
+        torch.manual_seed(0)
+        weight = torch.randn(3, 2).to("cuda:1").requires_grad_()
+        optimizer = torch.optim.SGD([weight], lr=0.1, momentum=0.9)
+
+        def step(x, y):
+            optimizer.zero_grad()
+            (loss := nn.functional.mse_loss(x.to("cuda:1") @ weight, y.to("cuda:1"))).backward()
+            optimizer.step()
+            return loss.detach()
+
+        step = compile(step)
+        return [tensor.cpu() for tensor in (*(step(*batch()) for _ in range(4)), weight.detach())]
+
+    with pytest.warns(UserWarning, match="runs as Python"):
+        assert_close(train(abele.compile), train(lambda step: step))
+
+
 def test_a_counted_loop_is_part_of_the_graph():
     model, x = infer(lambda m, x: poptorch.for_loop(5, lambda h: h.cos() + x, [x])[0]), torch.zeros(3)
     model(x + 1)

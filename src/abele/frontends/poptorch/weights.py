@@ -15,6 +15,7 @@ from abele.ir.step import STATE
 from abele.runtime.weights import Owner, Pairs
 from abele.torch_compat.lending import is_released
 from abele.torch_compat.modules import children_of, copy_all
+from abele.torch_compat.waiting import waits_for
 
 _SAMPLE = 1024
 
@@ -129,9 +130,10 @@ class ModuleWeights:
         for name, tensor in self.tensors.items():
             if name in engine.config.state_groups or (name in apart and id(tensor) in unmarked):
                 continue
-            if tensor.layout != torch.strided or is_released(tensor):
+            device = engine.state.replicas[0][STATE + name]
+            if waits_for(tensor, device) or tensor.layout != torch.strided or is_released(tensor):
                 continue
-            host, device = plain_tensor(tensor).detach(), engine.state.replicas[0][STATE + name]
+            host = plain_tensor(tensor).detach()
             if host.shape != device.shape:
                 return name
             if id(tensor) in unmarked and host.numel() > _SAMPLE and host.is_contiguous():
