@@ -1,7 +1,5 @@
 """Copies, activations, spikes with surrogate gradients, and the moving average of a weight."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -10,7 +8,7 @@ from abele.errors import AbeleError
 Tensors = list[Tensor]
 
 
-def identity(x: Tensor, **layout: Any) -> Tensor:
+def identity(x: Tensor, **layout: object) -> Tensor:
     """The attributes said how to spread the tensor over an IPU's tiles."""
     return x
 

@@ -4,12 +4,14 @@ import functools
 import importlib
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 from abele import ops
 from abele.applications.catalogue import OPS, Key
 from abele.errors import AbeleError
 from abele.ops.custom import label
+
+Result = TypeVar("Result")
 
 
 def find_op(domain: str, name: str, version: int) -> ops.CustomOp | None:
@@ -30,11 +32,11 @@ def _built_in(key: Key) -> ops.CustomOp:
     return ops.CustomOp(key, forward, gradient, built_in=True, updates=entry.updates, per_update=True)
 
 
-def _checked(key: Key, function: Callable[..., Any]) -> Callable[..., Any]:
+def _checked(key: Key, function: Callable[..., Result]) -> Callable[..., Result]:
     """Refuses inputs and attributes that the op does not have, since a namesake may mean something else."""
     signature = inspect.signature(function)
 
-    def call(*inputs: Any, **attributes: Any) -> Any:
+    def call(*inputs: object, **attributes: object) -> Result:
         # Of PopART's own attributes, which start with two underscores, most only describe the node.
         taken = {
             name.removeprefix("__"): value

@@ -1,7 +1,6 @@
 """The collectives of tensor parallelism."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -20,7 +19,7 @@ def sum_in_one_pass(
     """The sum over replicas, of the values or else of their gradients. The other pass leaves them as they are."""
     if collectiveOperator or op not in ("sum", "add"):
         raise AbeleError("ReplicatedAllReduceTP can only add.")
-    return x if backwards else collectives.all_reduce(x, **_groups(collectiveReplicaGrouping))
+    return x if backwards else collectives.all_reduce(x, "add", **_groups(collectiveReplicaGrouping))
 
 
 def sum_in_one_pass_gradient(
@@ -30,16 +29,16 @@ def sum_in_one_pass_gradient(
     *,
     backwards: int,
     collectiveReplicaGrouping: Sequence[int] = (),
-    **operator: Any,
+    **operator: object,
 ) -> Tensor:
-    return collectives.all_reduce(grads[0], **_groups(collectiveReplicaGrouping)) if backwards else grads[0]
+    return collectives.all_reduce(grads[0], "add", **_groups(collectiveReplicaGrouping)) if backwards else grads[0]
 
 
 def all_to_all(x: Tensor, *, collectiveReplicaGrouping: Sequence[int] = ()) -> Tensor:
     return collectives.all_to_all(x, **_groups(collectiveReplicaGrouping))
 
 
-def _groups(grouping: Sequence[int]) -> dict[str, Any]:
+def _groups(grouping: Sequence[int]) -> dict[str, int]:
     """From PopART's [replicas, stride, size]. A builder infers shapes with one replica, whatever that says."""
     if grouping and len(grouping) != 3:
         raise AbeleError(f"A replica grouping is [replicas, stride, size], not {list(grouping)}.")

@@ -6,7 +6,6 @@ import inspect
 import re
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any
 
 from abele.applications import catalogue
 from abele.cli.findings import Kind
@@ -19,7 +18,8 @@ from abele.sdk.popart_options import PATTERNS, SESSION_OPTIONS
 
 #: The line, kind, name and remedy.
 Note = tuple[int, Kind, str, str]
-OpKey = tuple[Any, Any, Any]
+#: A domain, a name and a version, each None if it is not a literal.
+OpKey = tuple[str | int | None, str | int | None, str | int | None]
 
 _SETTERS = {name.rpartition(".")[2]: row for name, row in OPTIONS.items()}
 _UNKNOWN = object()
@@ -48,8 +48,8 @@ class FileChecker:
         self._imports: dict[str, str] = {}
         #: The full name of all that is imported from other packages.
         self._foreign: dict[str, str] = {}
-        self._objects: dict[str, Any] = {}
-        self._constants: dict[str, Any] = {}
+        self._objects: dict[str, object] = {}
+        self._constants: dict[str, object] = {}
         self._shadowed: set[str] = set()
 
     def check(self, tree: ast.Module) -> list[Note]:
@@ -114,8 +114,8 @@ class FileChecker:
         for name, assigned in values.items():
             made = {self._path(value.func) if isinstance(value, ast.Call) else None for value in assigned}
             self._objects.pop(name, None)
-            if len(made) == 1 and (maker := made.pop()) in _FOLLOWED:
-                self._objects[name] = _find(maker)()
+            if len(made) == 1 and (maker := made.pop()) in _FOLLOWED and callable(kind := _find(maker)):
+                self._objects[name] = kind()
             only = assigned[0] if len(assigned) == 1 else None
             self._constants[name] = only.value if isinstance(only, ast.Constant) else _UNKNOWN
         # A parameter or a variable that is named like a package is something else.
@@ -126,7 +126,7 @@ class FileChecker:
         root, *rest = parts(node)
         return ".".join([self._imports[root], *rest]) if root in self._imports else None
 
-    def _value(self, node: ast.AST | None) -> Any:
+    def _value(self, node: ast.AST | None) -> object:
         if isinstance(node, ast.Name):
             return self._constants.get(node.id, _UNKNOWN)
         try:
@@ -210,7 +210,7 @@ def _distinct(name: str) -> bool:
     return len(re.findall("[A-Z]", name)) >= 2
 
 
-def _step(owner: Any, name: str) -> Any:
+def _step(owner: object, name: str) -> object:
     if isinstance(owner, ModuleType) and not hasattr(owner, name) and owner.__name__.partition(".")[0] in PACKAGES:
         try:
             return importlib.import_module(f"{owner.__name__}.{name}")
@@ -222,16 +222,16 @@ def _step(owner: Any, name: str) -> Any:
         return None
 
 
-def _find(path: str) -> Any:
+def _find(path: str) -> object:
     root, *rest = path.split(".")
-    found: Any = importlib.import_module(root)
+    found: object = importlib.import_module(root)
     for name in rest:
         if (found := _step(found, name)) is _UNKNOWN:
             return None
     return found
 
 
-def _missing(line: int, owner: Any, path: list[str]) -> Iterator[Note]:
+def _missing(line: int, owner: object, path: list[str]) -> Iterator[Note]:
     """Walk from `owner`, which is `path[0]`, as far as the things met are Abele's own."""
     for position, name in enumerate(path[1:], 1):
         home = owner.__name__ if isinstance(owner, ModuleType) else getattr(owner, "__module__", None) or ""
@@ -244,14 +244,14 @@ def _missing(line: int, owner: Any, path: list[str]) -> Iterator[Note]:
         owner = found
 
 
-def _named(line: int, table: OptionTable, name: Any, value: Any) -> Iterator[Note]:
+def _named(line: int, table: OptionTable, name: object, value: object) -> Iterator[Note]:
     if isinstance(name, str) and name in table:
         yield from _fate(line, table[name], value)
     elif isinstance(name, str):
         yield line, Kind.MISSING, name, f"There is no such {table.kind}.{nearest(name, table)}"
 
 
-def _fate(line: int, row: Option, value: Any) -> Iterator[Note]:
+def _fate(line: int, row: Option, value: object) -> Iterator[Note]:
     if row.fate is Fate.INERT:
         note = row.note or "It only tuned the IPU's memory or scheduling."
         yield line, Kind.INERT, row.name, f"{note} It can stay."
@@ -268,8 +268,9 @@ def _spelt_like(node: ast.AST | None) -> list[str]:
     return [name for _, name, _ in catalogue.OPS if re.fullmatch("".join(texts), name)]
 
 
-def _is_built_in(domain: Any, name: Any, version: Any) -> bool:
+def _is_built_in(domain: object, name: object, version: object) -> bool:
     from abele.onnx import has_op  # Slow to import, and seldom needed.
 
-    known = isinstance(domain, str) and isinstance(name, str) and isinstance(version, int)
-    return known and ((domain, name, version) in catalogue.OPS or has_op(domain, name, version))
+    if not (isinstance(domain, str) and isinstance(name, str) and isinstance(version, int)):
+        return False
+    return (domain, name, version) in catalogue.OPS or has_op(domain, name, version)

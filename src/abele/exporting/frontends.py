@@ -4,7 +4,6 @@ import contextlib
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import torch
 
@@ -30,7 +29,7 @@ def calls_of(model: object) -> Iterator[tuple[Engine, list[EntryPoint]]]:
         yield _program_call(engine.program())
     elif isinstance(model, PoplarExecutor):
         with model._lock:
-            yield engine, _executor_calls(model) if model.isCompiled() else _generation_calls(model._generation)
+            yield engine, _executor_calls(model) if model.isCompiled() else _generation_calls(model)
     else:
         popart = sys.modules.get("abele.frontends.popart.session")
         is_session = popart is not None and isinstance(model, popart._Session)
@@ -78,8 +77,10 @@ def _executor_calls(executor: PoplarExecutor, rename: Callable[[str], str] = str
     ]
 
 
-def _generation_calls(generation: Any) -> list[EntryPoint]:
+def _generation_calls(model: PoplarExecutor) -> list[EntryPoint]:
     """The steps for a prompt and for a token. The cache is emptied, since it tells of the last prompt."""
+    generation = model._generation
+    assert generation
     if generation.is_given_up or generation.unfit:
         raise refusal("generate", "", "it runs some of this model's steps in plain PyTorch")
     decoder = generation.decoders[-1]

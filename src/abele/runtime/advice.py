@@ -4,9 +4,10 @@ import functools
 import math
 import os
 import warnings
-from typing import Any
+from typing import cast
 
 import torch
+from torch import fx
 
 from abele.ir import Routine, spec_of
 from abele.passes.compose import all_nodes
@@ -23,11 +24,12 @@ def suggest_a_gpu(routine: Routine | None, chosen: object) -> None:
         _say_once()
 
 
-def _multiplications(node: Any) -> int:
+def _multiplications(node: fx.Node) -> int:
+    operands = cast(tuple[fx.Node, ...], node.args)
     if node.target in (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default):
-        return spec_of(node).numel * spec_of(node.args[-1]).shape[-2]
+        return spec_of(node).numel * spec_of(operands[-1]).shape[-2]
     if node.target is aten.convolution.default:
-        return spec_of(node).numel * math.prod(spec_of(node.args[1]).shape[1:])
+        return spec_of(node).numel * math.prod(spec_of(operands[1]).shape[1:])
     return 0
 
 

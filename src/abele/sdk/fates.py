@@ -3,7 +3,6 @@
 import enum
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from abele.errors import AbeleError
 from abele.spelling import meant
@@ -21,12 +20,12 @@ class Fate(enum.Enum):
 @dataclass(frozen=True)
 class Option:
     name: str
-    default: Any
+    default: object
     fate: Fate
     #: What it does here, or for a refused option the reason and the remedy. One or two full sentences.
     note: str = ""
     #: Which values besides the default a refused option still accepts.
-    accepts: Callable[[Any], bool] | None = None
+    accepts: Callable[..., bool] | None = None
 
     def refuses(self, value: object) -> bool:
         if self.fate is not Fate.REFUSED or value == self.default:
@@ -42,7 +41,7 @@ def inert(name: str, default: object = None, note: str = "") -> Option:
     return Option(name, default, Fate.INERT, note)
 
 
-def refused(name: str, default: Any, note: str, accepts: Callable[[Any], bool] | None = None) -> Option:
+def refused(name: str, default: object, note: str, accepts: Callable[..., bool] | None = None) -> Option:
     return Option(name, default, Fate.REFUSED, note, accepts)
 
 

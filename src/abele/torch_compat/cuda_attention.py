@@ -4,7 +4,7 @@ They are called as `scaled_dot_product_attention` and its autograd formulas call
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -46,7 +46,7 @@ def _cudnn(operands: Operands, settings: Settings) -> Sequence[Tensor]:
     return found[0], found[1], found[6], found[7]
 
 
-def _cudnn_backward(grad: Tensor, operands: Operands, settings: Settings, saved: Sequence[Tensor]) -> Any:
+def _cudnn_backward(grad: Tensor, operands: Operands, settings: Settings, saved: Sequence[Tensor]) -> Sequence[Tensor]:
     return aten._scaled_dot_product_cudnn_attention_backward.default(
         grad, *operands[:3], *saved, operands[3], *_lengths(operands), *settings[:2], scale=settings.scale
     )
@@ -57,7 +57,7 @@ def _flash(operands: Operands, settings: Settings) -> Sequence[Tensor]:
     return found[0], found[1], found[6], found[7]
 
 
-def _flash_backward(grad: Tensor, operands: Operands, settings: Settings, saved: Sequence[Tensor]) -> Any:
+def _flash_backward(grad: Tensor, operands: Operands, settings: Settings, saved: Sequence[Tensor]) -> Sequence[Tensor]:
     return aten._scaled_dot_product_flash_attention_backward.default(
         grad, *operands[:3], *saved[:2], *_lengths(operands), *settings[:2], *saved[2:], scale=settings.scale
     )
@@ -84,7 +84,9 @@ def _efficient(operands: Operands, settings: Settings) -> Sequence[Tensor]:
     return found if settings.chance else found[:2]
 
 
-def _efficient_backward(grad: Tensor, operands: Operands, settings: Settings, saved: Sequence[Tensor]) -> Any:
+def _efficient_backward(
+    grad: Tensor, operands: Operands, settings: Settings, saved: Sequence[Tensor]
+) -> Sequence[Tensor]:
     seeds = saved[2:] or [grad.new_empty((), dtype=torch.int64)] * 2  # Without dropout they are not read.
     chance, causal, scale = settings
     return aten._scaled_dot_product_efficient_attention_backward.default(

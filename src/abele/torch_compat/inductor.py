@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import fx
@@ -11,7 +10,7 @@ from torch import fx
 from abele.torch_compat.fake import is_fake, storage_id
 
 #: Half precision is rounded after each op, as eager PyTorch rounds it. The caller makes its own CUDA graphs.
-_OPTIONS: dict[str, Any] = {"emulate_precision_casts": True, "triton.cudagraphs": False, "freezing": False}
+_OPTIONS: dict[str, object] = {"emulate_precision_casts": True, "triton.cudagraphs": False, "freezing": False}
 
 
 @contextmanager
@@ -22,7 +21,9 @@ def _quietly() -> Iterator[None]:
 
 
 @_quietly()
-def graph_of(procedure: Callable[..., None], like: Sequence[Any], device: torch.device) -> tuple[Any, list[Any]]:
+def graph_of(
+    procedure: Callable[..., None], like: Sequence[tuple[Sequence[int], torch.dtype]], device: torch.device
+) -> tuple[fx.GraphModule, list[torch.Tensor]]:
     """The graph of a procedure on contiguous tensors with these shapes and dtypes, and stand-ins for those."""
     from torch._subclasses import FakeTensorMode
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -33,7 +34,7 @@ def graph_of(procedure: Callable[..., None], like: Sequence[Any], device: torch.
         return ()
 
     with FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True):
-        examples = [torch.empty(spec.shape, dtype=spec.dtype, device=device) for spec in like]
+        examples = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in like]
     module = make_fx(function, tracing_mode="fake")(*examples)
     _share_small_integers(module.graph)
     _keep_roundings(module.graph)
@@ -55,7 +56,7 @@ def _keep_roundings(graph: fx.Graph) -> None:
     """Torch 2.11 makes one conversion of `x.half().float()`, which does not round. Two negations keep them apart."""
     convert, negate = torch.ops.aten._to_copy.default, torch.ops.aten.neg.default
     for second in graph.find_nodes(op="call_function", target=convert):
-        first: Any = second.args[0]
+        first = second.all_input_nodes[0]
         if first.target is convert and first.meta["val"].dtype in (torch.float16, torch.bfloat16, torch.float32):
             with graph.inserting_before(second):
                 second.update_arg(0, graph.call_function(negate, (graph.call_function(negate, (first,)),)))
@@ -71,7 +72,7 @@ def stored(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @_quietly()
-def fused_kernels(graph: Any, examples: list[Any]) -> Callable[..., Any]:
+def fused_kernels(graph: fx.GraphModule, examples: list[torch.Tensor]) -> Callable[..., object]:
     """Compile what `graph_of` gave. The result changes its arguments in place, and none may overlap another."""
     from torch._inductor import compile as compile_graph
     from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
@@ -83,12 +84,12 @@ def fused_kernels(graph: Any, examples: list[Any]) -> Callable[..., Any]:
         def uuid(self) -> bytes:
             return get_hash_for_files((__file__,))
 
-    return compile_graph(graph, examples, _OPTIONS | {"post_grad_custom_post_pass": ReadsFirst()})
+    return compile_graph(graph, [*examples], _OPTIONS | {"post_grad_custom_post_pass": ReadsFirst()})
 
 
 def _read_before_writing(graph: fx.Graph) -> None:
     """Inductor drops a copy of an argument even if that is overwritten before the copy is used, as in a swap."""
-    writes: Any = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
     changing = {storage_id(write.args[0].meta["val"]) for write in writes}
     for write in writes:
         source = write.args[1]

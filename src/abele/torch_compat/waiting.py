@@ -142,9 +142,8 @@ def _home(tensor: Tensor) -> Tensor:
     if not (entry := _entry(tensor)):
         return tensor
     with entry.lock:
-        if _everyone.get(id(tensor)) is tensor:
-            if _entry(tensor) is not entry or _trade(_filled(tensor), tensor, entry):
-                del _everyone[id(tensor)]
+        if id(tensor) in _everyone and _entry(tensor) is entry and _trade(_filled(tensor), tensor, entry):
+            del _everyone[id(tensor)]
         return entry.real
 
 

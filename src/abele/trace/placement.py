@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from abele.trace.indices import CheckedIndices
 from abele.trace.random import seeded
 
 HOST = torch.device("cpu")
+Tree = TypeVar("Tree")
 #: These hand a tensor's memory to code that can read only the host's.
 _READ_MEMORY = ("numpy", "__array__")
 #: These take lengths, as their second argument, from the host alone.
@@ -37,7 +38,7 @@ _IN_FLOAT32 = frozenset(
 )
 
 
-def as_on_host(arguments: Any) -> Any:
+def as_on_host(arguments: Tree) -> Tree:
     """The arguments of an op, with the CPU for each GPU that they name."""
     return map_leaves(lambda device: HOST if device.type == "cuda" else device, arguments, torch.device)
 
@@ -63,7 +64,7 @@ def placed(routine: Routine, device: torch.device) -> Routine:
     return routine
 
 
-def moved(tree: Any, device: torch.device) -> Any:
+def moved(tree: Tree, device: torch.device) -> Tree:
     """The tensors in `tree` on `device`, which also replaces any device that it names."""
     return map_leaves(lambda x: x.to(device) if isinstance(x, Tensor) else device, tree, Tensor | torch.device)
 
@@ -72,7 +73,7 @@ def move_to_host(tensors: Iterable[Tensor], staying: Iterable[Tensor]) -> None:
     """Move these very objects, but for those in the memory of the `staying`. Views stay views of each other."""
     kept = {storage_id(x) for x in staying if x.layout == torch.strided}
     movable = [(x, storage_id(x)) for x in tensors if x.layout == torch.strided and storage_id(x) not in kept]
-    copies: dict[Any, Tensor] = {}
+    copies: dict[tuple[object, torch.dtype], Tensor] = {}
     for x, memory in movable:
         if (memory, x.dtype) not in copies:
             size = x.untyped_storage().nbytes() // x.element_size()

@@ -3,18 +3,20 @@
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.node import Argument
 
 from abele.backends.cuda import formulas, fused_attention
 from abele.backends.cuda.fused_attention import Fused
 from abele.backends.cuda.graphs import Values, before, original
 from abele.ir import Routine, TensorSpec, spec_of
-from abele.ir.trees import map_leaves
+from abele.ir.routine import Specs
+from abele.ir.trees import Args, map_leaves
 from abele.torch_compat.cuda_attention import Settings
 from abele.torch_compat.fake import results_of
 from abele.trace import untraced
@@ -52,7 +54,7 @@ def draws(routine: Routine) -> bool:
     return any(isinstance(owner, Fused) and owner.settings.chance for owner in owners)
 
 
-def adapt(routine: Routine, device: torch.device, is_body: bool, is_apart: Callable[[fx.Node], Any]) -> None:
+def adapt(routine: Routine, device: torch.device, is_body: bool, is_apart: Callable[[fx.Node], str]) -> None:
     """The gradient of a loop or a branch runs its body again, which must then draw the same masks: hashed ones."""
     targets = (attention, attention_backward, *_DROPPED)
     calls = {node: _Call.of(node) for node in routine.graph.nodes if node.target in targets}
@@ -119,8 +121,8 @@ class _Masks:
 
     def __init__(self, values: Values) -> None:
         self.values = values
-        self._patterns: dict[Any, str] = {}
-        self._prepared: dict[Any, fx.Node] = {}
+        self._patterns: dict[Hashable, str] = {}
+        self._prepared: dict[Hashable, fx.Node] = {}
 
     def simplify(self, call: _Call) -> None:
         """A mask that is provably full or causal becomes a flag."""
@@ -161,7 +163,7 @@ def _pattern(mask: Tensor | None, queries: int, keys: int) -> str:
         return "causal" * bool(torch.where(seen, mask == 0, mask <= torch.finfo(mask.dtype).min).all())
 
 
-def _specs_of(function: Callable[..., Any], arguments: Any, device: torch.device) -> Any:
+def _specs_of(function: Callable[..., object], arguments: Args, device: torch.device) -> Specs:
     def stand_in(node: fx.Node) -> Tensor:
         return torch.empty(spec_of(node).shape, dtype=spec_of(node).dtype, device=device)
 
@@ -169,15 +171,18 @@ def _specs_of(function: Callable[..., Any], arguments: Any, device: torch.device
         return spec_tree(results_of(lambda: function(*map_leaves(stand_in, arguments, fx.Node))))
 
 
-def _picked(node: fx.Node) -> list[Any]:
+def _picked(node: fx.Node) -> list[fx.Node | None]:
     specs: list[TensorSpec | None] = spec_of(node)
-    return [spec and before(node.next, operator.getitem, spec, node, place) for place, spec in enumerate(specs)]
+    return [
+        before(node.next, operator.getitem, spec, node, place) if spec else None for place, spec in enumerate(specs)
+    ]
 
 
-def _fuse(call: _Call, fused: Fused, mask: Any, device: torch.device) -> None:
+def _fuse(call: _Call, fused: Fused, mask: list[fx.Node | None] | None, device: torch.device) -> None:
     arguments = *call.operands, mask
     forward = before(call.node, fused.forward, _specs_of(fused.forward, arguments, device), *arguments)
     result, *saved = _picked(forward)
+    assert result
     for user in list(call.node.users):
         if user.args[1] == 0:
             user.replace_all_uses_with(result)
@@ -189,7 +194,7 @@ def _fuse(call: _Call, fused: Fused, mask: Any, device: torch.device) -> None:
 def _by_formulas(call: _Call) -> None:
     """What no fused kernel has taken. A primitive with dropout has formulas of its own."""
     node, (_, causal, scale) = call.node, call.settings
-    options: dict[str, Any] = {"attn_mask": call.mask, "scale": scale}
+    options: dict[str, Argument] = {"attn_mask": call.mask, "scale": scale}
     if node.target is attention_backward:
         node.target, node.args, node.kwargs = formulas.backward, (node.args[0], *call.operands, 0.0, causal), options
     elif node.target is attention:

@@ -8,11 +8,11 @@ from torch import Tensor, fx
 
 from abele.backends.blame import blame
 from abele.backends.cuda.graphs import Values, before
-from abele.ir import Routine, TensorSpec, primitive, spec_of
+from abele.ir import Primitive, Routine, TensorSpec, primitive, spec_of
 from abele.ir.trees import map_leaves
 from abele.ops.host import check, finite
 from abele.ops.parts import write_part
-from abele.torch_compat.schemas import argument_position, named_arguments
+from abele.torch_compat.schemas import OpOverload, argument_position, named_arguments
 from abele.trace import memory, untraced
 from abele.trace.guards import guard, with_shapes
 from abele.trace.indices import Range, rule_for
@@ -41,14 +41,14 @@ def is_check(node: fx.Node) -> bool:
 
 def add_checks(routine: Routine) -> None:
     """Put a check before each op that a GPU would assert in, and give that op values that are in range."""
-    values, made = Values(routine), dict[Any, fx.Node]()
+    values, made = Values(routine), dict[tuple[int, Range], fx.Node]()
 
-    def safe(index: Any, allowed: Range, user: fx.Node) -> fx.Node:
+    def safe(index: fx.Node, allowed: Range, user: fx.Node) -> fx.Node:
         if (key := (values.number[index], allowed)) in made:
             return made[key]
         spec = spec_of(index)
         if index.target is aten.expand.default:
-            result = before(user, index.target, spec, safe(index.args[0], allowed, user), *index.args[1:])
+            result = before(user, index.target, spec, safe(index.all_input_nodes[0], allowed, user), *index.args[1:])
         elif _is_always_within(values.fixed(index), allowed):
             result = index
         else:
@@ -81,7 +81,7 @@ def _is_always_within(value: Tensor | None, allowed: Range) -> bool:
         return value is not None and bool(allowed.holds(value).all())
 
 
-def _needs(node: Any) -> Iterator[tuple[int, int | None, Range]]:
+def _needs(node: fx.Node) -> Iterator[tuple[int, int | None, Range]]:
     """The ranges of a node's arguments, by their positions, also where a primitive wraps the op."""
     op, skipped, args = node.target, 0, map_leaves(spec_of, node.args, fx.Node)
     if op is seeded:
@@ -93,7 +93,7 @@ def _needs(node: Any) -> Iterator[tuple[int, int | None, Range]]:
     if op is write_part:
         op, skipped = args[2], 2
         args = (*args[:2], args[0] if args[1] is None else TensorSpec(tuple(args[1][0]), args[0].dtype), *args[3:])
-    if rule := rule_for(op):
+    if isinstance(op, OpOverload) and (rule := rule_for(op)):
         for name, place, allowed in rule(named_arguments(op, args[skipped:], node.kwargs)):
             yield skipped + argument_position(op, name), place, allowed
 
@@ -108,7 +108,8 @@ class Faults:
         return self._numbers.setdefault(node, len(self._numbers) + 1)
 
     def report(self, fault: int) -> NoReturn:
-        node: Any = list(self._numbers)[fault % STRIDE - 1]
+        node = list(self._numbers)[fault % STRIDE - 1]
+        assert isinstance(node.target, Primitive)
         try:
             node.target.run(torch.zeros((), dtype=torch.bool, device="cpu"), *node.args[1:], **node.kwargs)
         except Exception as error:
@@ -116,7 +117,7 @@ class Faults:
         raise AssertionError(f"{node.target} did not raise.")
 
 
-def _put(ok: Tensor, x: Tensor, indices: Any, value: Tensor, accumulate: bool = False) -> Tensor:
+def _put(ok: Tensor, x: Tensor, indices: Sequence[Tensor | None], value: Tensor, accumulate: bool = False) -> Tensor:
     harmless = value.new_zeros(()) if accumulate else aten.index(x, indices)
     return aten.index_put(x, indices, value.where(ok, harmless), accumulate)
 
@@ -125,8 +126,8 @@ def _copy(ok: Tensor, x: Tensor, axis: int, index: Tensor, value: Tensor) -> Ten
     return x.index_copy(axis, index, value.where(ok, x.index_select(axis, index)))
 
 
-def _add(ok: Tensor, x: Tensor, axis: int, index: Tensor, value: Tensor, **options: Any) -> Tensor:
-    return x.index_add(axis, index, value.where(ok, value.new_zeros(())), **options)
+def _add(ok: Tensor, x: Tensor, axis: int, index: Tensor, value: Tensor, alpha: float = 1) -> Tensor:
+    return x.index_add(axis, index, value.where(ok, value.new_zeros(())), alpha=alpha)
 
 
 def _scatter(ok: Tensor, x: Tensor, axis: int, index: Tensor, value: Tensor) -> Tensor:
@@ -145,7 +146,7 @@ def positions(flat: Tensor, shape: Sequence[int], strides: Sequence[int], offset
 
 
 #: The ops that write a part of a tensor, in forms that change nothing unless their first argument is true.
-IF_OK: dict[Any, Callable[..., Tensor]] = {
+IF_OK: dict[object, Callable[..., Tensor]] = {
     aten.index_put.default: _put,
     aten.index_copy.default: _copy,
     aten.index_add.default: _add,
@@ -154,7 +155,7 @@ IF_OK: dict[Any, Callable[..., Tensor]] = {
 }
 
 
-def part_writers(last: fx.Node, first: Any) -> list[fx.Node] | None:
+def part_writers(last: fx.Node, first: object) -> list[fx.Node] | None:
     """The nodes by which `last` is `first` with some parts written, if it is."""
     writers = []
     while last is not first and (last.target in IF_OK or last.target in (aten.reshape.default, aten.clone.default)):

@@ -4,8 +4,7 @@ import contextlib
 import functools
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 from torch import Tensor
 
@@ -26,19 +25,18 @@ from abele.ir.step import OUTPUT
 class _OnLane(Interpreter):
     """Takes streams that are on the host. The clock says nothing of a kernel that was only launched."""
 
-    def __init__(
-        self, program: Program, options: Options, binding: Binding, lane: Lane | None, function_for: Any = None
-    ) -> None:
+    def __init__(self, program: Program, options: Options, binding: Binding, lane: Lane | None) -> None:
         self._lane = lane
         self._uploads: dict[str, Upload] = {}
         refs = (ref for s in statements(program.body) if isinstance(s, Run | Work) for ref in s.refs.values())
         self._used = list(dict.fromkeys(ref.stream for ref in refs if isinstance(ref, Row)))
-        super().__init__(program, options, binding, function_for)
+        function_for = functools.cache(functools.partial(kernels.as_function, device=options.device))
+        super().__init__(program, options, binding, lambda run: function_for(run.routine))
 
     def run(
         self,
         streams: Mapping[str, Tensor],
-        call: Any = None,
+        call: object = None,
         events: list[Event] | None = None,
         start: Position | None = None,
     ) -> None:
@@ -73,10 +71,9 @@ class _OnLane(Interpreter):
 
 
 def replayed(program: Program, options: Options, binding: Binding) -> Interpreter:
-    functions = {routine: kernels.as_function(routine, options.device) for routine in program.routines}
-    executable = _OnLane(program, options, binding, Lane(options.device), lambda run: functions[run.routine])
-    if functions:
-        executable.memory["intermediates"] = max(map(replay.peak_bytes, functions))
+    executable = _OnLane(program, options, binding, Lane(options.device))
+    if program.routines:
+        executable.memory["intermediates"] = max(map(replay.peak_bytes, program.routines))
     return executable
 
 
@@ -102,7 +99,7 @@ class Compiled(_OnLane):
     def run(
         self,
         streams: Mapping[str, Tensor],
-        call: Any = None,
+        call: object = None,
         events: list[Event] | None = None,
         start: Position | None = None,
     ) -> None:
@@ -140,7 +137,7 @@ class Compiled(_OnLane):
     def _bound(self, run: Run) -> Action:
         routine, state, plan = run.routine, self._state, self._plans[run.routine]
         slots = {slot: self._tensor(run.ref(slot), spec) for slot, spec in routine.specs.items()}
-        actions: list[Callable[[], Any]] = as_graphs(plan.bind(slots | self._noted), self._context)
+        actions = as_graphs(plan.bind(slots | self._noted), self._context)
         passing = {slot: ref for slot in slots if isinstance(ref := run.ref(slot), Row) or ref not in state}
         loads = [(passing[slot], slots[slot]) for slot in routine.reads if slot in passing]
         stores = [(passing[slot], slots[slot], _goes_on(routine, slot)) for slot in routine.writes if slot in passing]

@@ -1,13 +1,13 @@
 """What can be known of a routine's values while compiling, and a way to add nodes."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from abele.ir import Primitive, Routine, constant, interpret, spec_of
-from abele.ir.routine import ancestors, call
+from abele.ir.routine import Specs, ancestors, call, emit
+from abele.ir.trees import Args, Kwargs
 from abele.ops.recomputation import checkpoint_value
 from abele.trace import memory, untraced
 from abele.trace.placement import HOST, moved
@@ -18,12 +18,10 @@ _PLAIN = (constant, memory.strided_read, memory.strided_write)
 _SAME = (checkpoint_value, aten.clone.default)
 
 
-def before(node: fx.Node, target: Callable[..., Any], spec: Any, *args: Any, **kwargs: Any) -> fx.Node:
+def before(node: fx.Node, target: Callable[..., object], spec: Specs, *args: object) -> fx.Node:
     """A new node, with the user's line of `node`."""
     with node.graph.inserting_before(node):
-        new = node.graph.call_function(target, args, kwargs)
-    new.meta = {"spec": spec, "line": node.meta.get("line")}
-    return new
+        return emit(node.graph, node, target, spec, *args)
 
 
 def original(node: fx.Node) -> fx.Node:
@@ -47,7 +45,7 @@ class Values:
             key = (node.target, self._key((node.args, node.kwargs))) if is_pure else node
             self.number[node] = self.number.get(original(node)) or numbers.setdefault(key, len(numbers) + 1)
 
-    def _key(self, value: Any) -> Hashable:
+    def _key(self, value: object) -> Hashable:
         if isinstance(value, list | tuple | dict):
             return tuple(map(self._key, value.items() if isinstance(value, dict) else value))
         if isinstance(value, fx.Node):
@@ -66,5 +64,5 @@ class Values:
                 return None  # A run will raise this, with the user's line.
 
 
-def _on_host(node: fx.Node, args: Any, kwargs: Any) -> Any:
+def _on_host(node: fx.Node, args: Args, kwargs: Kwargs) -> object:
     return call(node, *moved((args, kwargs), HOST))

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx
@@ -24,6 +24,7 @@ from abele.trace.placement import HOST, moved, placed
 from abele.trace.random import seeded, uniform
 
 aten = torch.ops.aten
+Result = TypeVar("Result")
 
 
 def _names(text: str) -> frozenset[str]:
@@ -65,7 +66,7 @@ def _strided_write(flat: Tensor, value: Tensor, strides: Sequence[int], offset: 
 
 
 #: The primitives that Inductor can look into. It chooses layouts itself, so strides become positions.
-FUSED: dict[Any, Callable[..., Any]] = {
+FUSED: dict[object, Callable[..., object]] = {
     memory.strided_read: _strided_read,
     memory.strided_write: _strided_write,
     **{op: op.run for op in (uniform, dropped_attention, dropped_attention_backward)},
@@ -171,7 +172,7 @@ def _waits(node: Any, name: str) -> bool:
     return in_family or name in _WAITS or torch.Tag.cudagraph_unsafe in node.target.tags
 
 
-def kernel_for(node: fx.Node, device: torch.device) -> Callable[..., Any]:
+def kernel_for(node: fx.Node, device: torch.device) -> Callable[..., object]:
     """What to call for a node that runs by itself. Its results are on `device`, wherever they were computed."""
     if bodies(node):
         return replay.kernel_for(node, functools.partial(kernel_for, device=device))
@@ -183,7 +184,7 @@ def kernel_for(node: fx.Node, device: torch.device) -> Callable[..., Any]:
         return lambda *args, **kwargs: moved(kernel(*args, **kwargs), device)
     on_host = lacks_kernel(node)
 
-    def anywhere(*args: Any, **kwargs: Any) -> Any:
+    def anywhere(*args: object, **kwargs: object) -> object:
         nonlocal on_host
         if not on_host:
             try:
@@ -205,6 +206,6 @@ def as_function(routine: Routine, device: torch.device) -> Callable[..., Sequenc
     return lambda *args: with_seed(args[key], functools.partial(function, *args))
 
 
-def with_seed(key: Tensor, function: Callable[[], Any]) -> Any:
+def with_seed(key: Tensor, function: Callable[[], Result]) -> Result:
     """Call it while torch's generator, from which the fused kernels of attention draw, is seeded from the key."""
     return seeded(key, -2, function)

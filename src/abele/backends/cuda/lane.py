@@ -4,7 +4,6 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,7 +24,7 @@ class Lane:
         self.device = device
         self.steps, self.copies = torch.cuda.Stream(device), torch.cuda.Stream(device)
         #: No graph leaves a result in memory of its own, so all share it, in whatever order they run.
-        self._graphs: list[Any] = []
+        self._graphs: list[torch.cuda.CUDAGraph] = []
 
     @contextmanager
     def call(self) -> Iterator[None]:
@@ -90,7 +89,7 @@ class Upload:
         # The memory belongs to the stream that first writes it, and lasts until the lane's call is complete.
         with torch.cuda.stream(lane.copies):
             self.tensor = torch.empty(source.shape, dtype=source.dtype, device=lane.device)
-        self._arrivals: deque[Any] = deque()
+        self._arrivals: deque[torch.cuda.Event] = deque()
         #: The chunks before this one are there, or will never be needed.
         self._next: int | None = None
 

@@ -9,12 +9,15 @@ from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor, fx
+from torch.fx.node import Argument
 
 from abele.backends.cuda.checks import FAULT, NUMBER, ORIGIN, is_check
 from abele.backends.cuda.kernels import why_apart
 from abele.backends.cuda.segments import Apart, Context, Fused, Segment, fusable
+from abele.backends.interpreter import Action
 from abele.errors import AbeleError
 from abele.ir import Routine, TensorSpec, bodies, constant, spec_of
+from abele.ir.routine import Specs
 from abele.ir.trees import leaves, map_leaves
 from abele.ops.branches import run_branch
 from abele.ops.host import as_specs
@@ -27,11 +30,11 @@ aten = torch.ops.aten
 _LARGEST_GRAPH = 50_000
 #: The nodes of the trips that are compiled as one.
 _LONGEST_ROUND = 100
-Places = Mapping[Any, Tensor]
+Places = Mapping[Hashable, Tensor]
 
 
 class Launch(NamedTuple):
-    run: Callable[[], Any]
+    run: Action
     #: Whether it can be in a CUDA graph.
     fits: bool = True
 
@@ -67,7 +70,7 @@ class Plan:
         self._specs: dict[Hashable, Any] = {**routine.specs} | {n: spec_of(n) for n in routine.read_nodes.values()}
         self._specs |= dict.fromkeys((FAULT, ORIGIN), NUMBER)
         #: The constants, and a buffer for each value that passes from one piece to another.
-        self._own: dict[Any, Tensor] = {}
+        self._own: dict[Hashable, Tensor] = {}
         self._pieces: list[_Piece] = []
         groups = self._groups()
         for nodes in groups[:-1]:
@@ -85,7 +88,7 @@ class Plan:
     def _groups(self) -> list[list[fx.Node]]:
         """Nodes that can be fused, and each other one by itself. The last group can be fused, and may be empty."""
         groups: list[list[fx.Node]] = [[]]
-        group_of: dict[Any, list[fx.Node]] = {}
+        group_of: dict[fx.Node, list[fx.Node]] = {}
         for node in self.routine.graph.nodes:
             arguments: Any = node.args
             if node.target is constant:
@@ -103,14 +106,14 @@ class Plan:
                 self._specs[node] = [] if is_check(node) else self._spec_here(node)
         return groups
 
-    def _spec_here(self, node: fx.Node) -> Any:
+    def _spec_here(self, node: fx.Node) -> Specs:
         """What an op saves for its gradient may have another shape or dtype than on the CPU that it was traced for."""
         traced = spec_of(node)
         if not isinstance(traced, list) and all(self._specs[n] == spec_of(n) for n in node.all_input_nodes):
             return traced
         device = self.context.options.device
 
-        def run() -> Any:
+        def run() -> object:
             def stand_in(source: fx.Node) -> Tensor:
                 return torch.empty(self._specs[source].shape, dtype=self._specs[source].dtype, device=device)
 
@@ -132,7 +135,8 @@ class Plan:
 
     def bind(self, slots: Mapping[str, Tensor]) -> list[Launch]:
         """The launches that run the routine on these tensors. A program with checks also gives `FAULT` and `ORIGIN`."""
-        places = {**slots, **self._own} | {node: slots[slot] for slot, node in self.routine.read_nodes.items()}
+        reads = ((node, slots[slot]) for slot, node in self.routine.read_nodes.items())
+        places = dict[Hashable, Tensor]((*slots.items(), *self._own.items(), *reads))
         return [launch for piece in self._pieces for launch in piece.bind(places)]
 
 
@@ -145,7 +149,7 @@ def _bind_body(plan: Plan, tensors: Sequence[Tensor], places: Places) -> list[La
     return plan.bind(dict(zip(plan.routine.specs, tensors, strict=True)) | noted)
 
 
-def _in_turn(actions: Sequence[Callable[[], Any]]) -> Callable[[], None]:
+def _in_turn(actions: Sequence[Action]) -> Callable[[], None]:
     def run() -> None:
         for action in actions:
             action()
@@ -176,9 +180,9 @@ class Graph:
                 self._context.give_up("CUDA graph", "its kernels are launched one by one", error)
 
 
-def as_graphs(launches: Sequence[Launch], context: Context) -> list[Callable[[], Any]]:
+def as_graphs(launches: Sequence[Launch], context: Context) -> list[Action]:
     """The same work, with each stretch that a CUDA graph can hold in one."""
-    actions: list[Callable[[], Any]] = []
+    actions: list[Action] = []
     for fits, stretch in itertools.groupby(launches, lambda launch: launch.fits):
         runs = list(stretch)
         actions += [Graph(runs, context)] if fits else [launch.run for launch in runs]
@@ -190,7 +194,7 @@ class _Region:
 
     size: int | None = None
 
-    def __init__(self, nodes: list[fx.Node], own: dict[Any, Tensor], context: Context) -> None:
+    def __init__(self, nodes: list[fx.Node], own: dict[Hashable, Tensor], context: Context) -> None:
         self.node: Any = nodes[0]
         self.context = context
         picked = {node.args[1]: node for node in nodes[1:] if node in own}
@@ -202,7 +206,7 @@ class _Region:
 
 
 class _Branch(_Region):
-    def __init__(self, nodes: list[fx.Node], own: dict[Any, Tensor], context: Context) -> None:
+    def __init__(self, nodes: list[fx.Node], own: dict[Hashable, Tensor], context: Context) -> None:
         super().__init__(nodes, own, context)
         context.depart(self.node, "the host reads its condition")
         self._plans = [Plan(body, context) for body in bodies(self.node)]
@@ -216,7 +220,7 @@ class _Branch(_Region):
 class _Loop(_Region):
     """A round of one or more trips changes the index, the carried values and rows of the tables in place."""
 
-    def __init__(self, nodes: list[fx.Node], own: dict[Any, Tensor], context: Context) -> None:
+    def __init__(self, nodes: list[fx.Node], own: dict[Hashable, Tensor], context: Context) -> None:
         super().__init__(nodes, own, context)
         body, count, _, carried, _, items = self.node.args
         self.rows = items[0][0][0] if items else None
@@ -271,7 +275,7 @@ def _round(body: Routine, carried: int, items: Sequence[Any], trips: int, counts
     """Reads what the body does and then the tables. Writes all but the constants, and if it `tests`, "go"."""
     graph = fx.Graph()
 
-    def emit(target: Any, spec: TensorSpec, *args: Any) -> fx.Node:
+    def emit(target: Callable[..., object], spec: TensorSpec, *args: Argument) -> fx.Node:
         node = graph.call_function(target, args)
         node.meta["spec"] = spec
         return node

@@ -1,7 +1,7 @@
 """The forms in which convolutions and small matrix products suit a GPU."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, fx
@@ -20,12 +20,12 @@ def _channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 
-def _convolution(x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+def _convolution(x: Tensor, weight: Tensor, *rest: object) -> Tensor:
     """What has passed through a buffer on its way here must be converted again."""
     return aten.convolution.default(_channels_last(x), _channels_last(weight), *rest)
 
 
-def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> Any:
+def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: object) -> Sequence[Tensor | None]:
     return aten.convolution_backward.default(*map(_channels_last, (grad, x, weight)), *rest)
 
 
@@ -54,12 +54,12 @@ def _addmm(bias: Tensor, left: Tensor, right: Tensor) -> Tensor:
     return _mm(left, right) + bias
 
 
-_REDUCTIONS: dict[Any, Callable[..., Tensor]] = {aten.mm.default: _mm, aten.addmm.default: _addmm}
+_REDUCTIONS: dict[object, Callable[..., Tensor]] = {aten.mm.default: _mm, aten.addmm.default: _addmm}
 
 
-def reduction_for(node: Any) -> Callable[..., Tensor] | None:
+def reduction_for(node: fx.Node) -> Callable[..., Tensor] | None:
     """A small product as a sum, which Inductor makes one kernel of with all that follows it."""
     if node.target not in _REDUCTIONS or node.kwargs or spec_of(node).dtype != torch.float32:
         return None
-    size = spec_of(node).numel * (inner := spec_of(node.args[-1]).shape[0])
+    size = spec_of(node).numel * (inner := spec_of(cast(fx.Node, node.args[-1])).shape[0])
     return _REDUCTIONS[node.target] if 0 < size <= (_THIN if inner >= _LONG else _TINY) else None

@@ -14,6 +14,8 @@ from abele.trace.random import hashed
 from abele.trace.recorder import on_copies
 
 aten = torch.ops.aten
+#: An op's arguments by name. Its schema says which are numbers and which tensors.
+_Given = dict[str, Any]
 
 
 class _Draws:
@@ -47,26 +49,26 @@ class _Draws:
         return (2 * self.exponential()).sqrt() * (2 * math.pi * self.fine()).cos()
 
 
-def _normal(draws: _Draws, given: dict[str, Any]) -> Tensor:
+def _normal(draws: _Draws, given: _Given) -> Tensor:
     std = given.get("std", 1)
     return draws.normal() * (std.where(std >= 0, math.nan) if isinstance(std, Tensor) else std) + given.get("mean", 0)
 
 
-def _uniform(draws: _Draws, given: dict[str, Any]) -> Tensor:
+def _uniform(draws: _Draws, given: _Given) -> Tensor:
     low, high = given.get("from", 0), given.get("to", 1)
     x = (draws.uniform(draws.spec.dtype) * (high - low) + low).to(draws.spec.dtype)
     return x.where(x < high, low)
 
 
-def _integers(draws: _Draws, given: dict[str, Any]) -> Tensor:
+def _integers(draws: _Draws, given: _Given) -> Tensor:
     return draws.wide_bits() % (given["high"] - given.get("low", 0)) + given.get("low", 0)
 
 
-def _bernoulli(draws: _Draws, given: dict[str, Any]) -> Tensor:
-    return draws.fine() < given.get("p", given["self"])
+def _bernoulli(draws: _Draws, given: _Given) -> Tensor:
+    return draws.fine() < given["p" if "p" in given else "self"]
 
 
-_LAWS: dict[Any, Callable[[_Draws, dict[str, Any]], Tensor]] = {
+_LAWS: dict[object, Callable[[_Draws, _Given], Tensor]] = {
     **dict.fromkeys((aten.randn, aten.randn_like, aten.normal, aten.normal_, aten.normal_functional), _normal),
     **dict.fromkeys((aten.rand, aten.rand_like, aten.uniform), _uniform),
     **dict.fromkeys((aten.randint, aten.randint_like), _integers),
@@ -76,7 +78,7 @@ _LAWS: dict[Any, Callable[[_Draws, dict[str, Any]], Tensor]] = {
 }
 
 
-def _is_valid(given: dict[str, Any]) -> bool:
+def _is_valid(given: _Given) -> bool:
     """Whether the law takes these numbers. Torch's kernel takes the others, or says what is wrong with them."""
     numbers = {name: value for name, value in given.items() if isinstance(value, int | float)}
     if "high" in given and not ("high" in numbers and 0 < given["high"] - given.get("low", 0) <= 2**32):
@@ -85,7 +87,7 @@ def _is_valid(given: dict[str, Any]) -> bool:
     return in_order and numbers.get("std", 0) >= 0 and numbers.get("lambd", 1) > 0
 
 
-def restated(node: fx.Node) -> Callable[..., Any] | None:
+def restated(node: fx.Node) -> Callable[..., object] | None:
     """What can take the place of a `seeded` node's target, if anything can."""
     arguments: Any = node.args
     start = 4 if arguments[2] is on_copies else 3
@@ -94,8 +96,8 @@ def restated(node: fx.Node) -> Callable[..., Any] | None:
     if not law or spec.dtype.is_complex or not _is_valid(named_arguments(op, arguments[start:], dict(node.kwargs))):
         return None
 
-    def draw(*args: Any, **kwargs: Any) -> Any:
-        result = law(_Draws(args[0], args[1], spec), named_arguments(op, args[start:], kwargs)).to(spec.dtype)
+    def draw(key: Tensor, site: int, *args: object, **kwargs: object) -> Tensor | list[Tensor]:
+        result = law(_Draws(key, site, spec), named_arguments(op, args[start - 2 :], kwargs)).to(spec.dtype)
         return [result, result] if arguments[2] is on_copies else result
 
     return draw

@@ -5,7 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -17,6 +17,7 @@ from abele.backends.cuda.lane import Lane
 from abele.backends.interface import Options, Part
 from abele.errors import CompileError
 from abele.ir import TensorSpec, ancestors, interpret
+from abele.ir.trees import Args, Kwargs
 from abele.torch_compat import inductor
 from abele.torch_compat.fake import storage_id
 
@@ -80,18 +81,22 @@ class Segment:
         self._held_whole = set(held) - spines.keys()
         self.targets = [*results, *[FAULT] * bool(self._checks)]
         extra = [FAULT, ORIGIN] if self._checks else [FAULT] * bool(held)
-        self.places: list[Any] = list(dict.fromkeys([*(node for node in used if node not in inside), *results, *extra]))
+        self.places: list[Hashable] = list(
+            dict.fromkeys([*(node for node in used if node not in inside), *results, *extra])
+        )
         self._kernel_for = functools.cache(functools.partial(kernels.kernel_for, device=context.options.device))
 
-    def _carry_out(self, kernel_for: Callable[[fx.Node], Any], *tensors: Tensor) -> None:
+    def _carry_out(self, kernel_for: Callable[[fx.Node], Callable[..., object]], *tensors: Tensor) -> None:
         given = dict(zip(self.places, tensors, strict=True))
         fault: Any = given.get(FAULT)
 
-        def apply(node: Any, args: Any, kwargs: Any) -> Any:
+        def apply(node: fx.Node, args: Args, kwargs: Kwargs) -> object:
             nonlocal fault
             try:
                 if node in self._checks:
-                    fault = fault.where((fault != 0) | args[0].all().bool(), given[ORIGIN] + self._checks[node])
+                    fault = fault.where(
+                        (fault != 0) | cast(Tensor, args[0]).all().bool(), given[ORIGIN] + self._checks[node]
+                    )
                     return []
                 if node in self._held_parts:
                     return checks.IF_OK[node.target](fault == 0, *args, **kwargs)
@@ -100,7 +105,9 @@ class Segment:
                 blame(error, node.meta.get("line"))
                 raise
 
-        values = interpret(self.nodes, dict(given), apply, set(self.results.values()))
+        values = interpret(
+            self.nodes, {p: x for p, x in given.items() if isinstance(p, fx.Node)}, apply, set(self.results.values())
+        )
         results = {place: values[node] for place, node in self.results.items()}
         if self._held_whole:
             ok = fault == 0
@@ -133,14 +140,14 @@ class Apart(Segment):
 class Fused(Segment):
     """Nodes that Inductor has compiled."""
 
-    def compile(self, specs: Mapping[Any, TensorSpec]) -> None:
+    def compile(self, specs: Mapping[Hashable, TensorSpec]) -> None:
         procedure = functools.partial(self._carry_out, fusable)
         try:
             traced = inductor.graph_of(procedure, [specs[place] for place in self.places], self.context.options.device)
             self._compiled = inductor.fused_kernels(*traced)
         except Exception as error:
             raise CompileError(f"Inductor could not compile the step: {error}") from error
-        self._run: Callable[..., Any] = self._first_run
+        self._run: Callable[..., object] = self._first_run
 
     def __call__(self, *tensors: Tensor) -> None:
         self._run(*tensors)
@@ -167,5 +174,5 @@ class Fused(Segment):
             self.context.give_up("compiled code", "PyTorch's kernels run in its place", error)
 
 
-def fusable(node: Any) -> Any:
-    return products.reduction_for(node) or kernels.FUSED.get(node.target, node.target)
+def fusable(node: fx.Node) -> Callable[..., object]:
+    return products.reduction_for(node) or kernels.FUSED.get(node.target, cast(Callable[..., object], node.target))

@@ -5,15 +5,15 @@ The kernels read and write their rows where they lie, in blocks that cross to an
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from abele.backends.cuda.checks import FAULT, NUMBER, ORIGIN, STRIDE
 from abele.backends.cuda.lane import CHUNK_BYTES, Lane
-from abele.backends.cuda.plan import Graph, Plan
+from abele.backends.cuda.plan import Graph, Launch, Plan
 from abele.backends.cuda.segments import Context
 from abele.backends.interrupts import InterruptGuard
 from abele.ir import KEPT, Routine, TensorSpec
@@ -39,6 +39,7 @@ from abele.ir.step import OUTPUT
 _LARGEST_WINDOW = 20_000
 #: Inductor would copy a tensor that does not start at a multiple of 16 bytes.
 _ALIGNMENT = 64
+TensorFor = Callable[[Ref, TensorSpec], Tensor]
 
 
 class _Step(NamedTuple):
@@ -103,7 +104,7 @@ class Windows:
         batches: list[list[_Step]],
         plans: Mapping[Routine, Plan],
         context: Context,
-        tensor_for: Callable[[Ref, TensorSpec], Tensor],
+        tensor_for: TensorFor,
     ) -> None:
         assert context.lane
         self._lane: Lane = context.lane
@@ -142,11 +143,13 @@ class Windows:
         most = max(len(self._steps(start)) for start in self._starts)
         self._origins = _Block({ORIGIN: Stream(most, 1, NUMBER)}, on_device).views[ORIGIN][:, 0]
         self._origins.copy_(torch.arange(most, device="cpu") * STRIDE)
-        made: dict[Any, Graph] = {}
+        made: dict[Hashable, Graph] = {}
         self._graphs = [self._graph(number, made) for number in range(len(self._starts))]
 
     @classmethod
-    def of(cls, program: Program, plans: Mapping[Routine, Plan], context: Context, tensor_for: Any) -> "Windows | None":
+    def of(
+        cls, program: Program, plans: Mapping[Routine, Plan], context: Context, tensor_for: TensorFor
+    ) -> "Windows | None":
         if not context.lane or any(plan.size is None for plan in plans.values()):
             return None
         batches, reads, writes = _micro_batches(program), _rows(program, "reads"), _rows(program, "writes")
@@ -166,10 +169,10 @@ class Windows:
         batches = self._batches[start : start + self._length]
         return [(row, step) for row, batch in enumerate(batches) for step in batch]
 
-    def _graph(self, number: int, made: dict[Any, Graph]) -> Graph:
+    def _graph(self, number: int, made: dict[Hashable, Graph]) -> Graph:
         steps, views = self._steps(self._starts[number]), self._halves[number % 2].inputs.views | self._outputs.views
 
-        def launches(order: int, row: int, run: Run) -> Any:
+        def launches(order: int, row: int, run: Run) -> list[Launch]:
             slots = {FAULT: self._fault, ORIGIN: self._origins[order]}
             for slot, spec in run.routine.specs.items():
                 if isinstance(ref := run.ref(slot), Row):

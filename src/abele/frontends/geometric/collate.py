@@ -5,7 +5,6 @@ import itertools
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch_geometric.data import HeteroData
@@ -14,10 +13,10 @@ from torch_geometric.loader import dataloader
 
 from abele.capture.structure import Mismatch, match
 from abele.frontends.geometric.arguments import PyGArgsParser, is_text, stores_of
-from abele.frontends.geometric.options import FixedSizeOptions, Size, edge_counts, node_counts
+from abele.frontends.geometric.options import FixedSizeOptions, Kind, Size, edge_counts, node_counts
 
 Keys = Sequence[str] | None
-Counts = dict[Any, int]
+Counts = dict[Kind, int]
 _COUNTS = {"nodes": node_counts, "edges": edge_counts}
 
 
@@ -59,7 +58,7 @@ class FixedSizeCollater(Collater):
         self.trim_nodes, self.trim_edges = trim_nodes, trim_edges
         self._levels: dict[tuple[object, str], list[str]] = {}
 
-    def __call__(self, data_list: list[BaseData], seeds: Counts | None = None) -> Any:
+    def __call__(self, data_list: list[BaseData], seeds: Counts | None = None) -> BaseData:
         """Trimming spares the first `seeds` nodes of each type."""
         if not isinstance(data_list, list):
             raise TypeError(f"Expected list, got {type(data_list).__name__}.")
@@ -210,8 +209,8 @@ class FixedSizeCollater(Collater):
         return graphs
 
 
-def _ends(edge_type: Any) -> tuple[Any, Any]:
-    return (None, None) if edge_type is None else (edge_type[0], edge_type[-1])
+def _ends(edge_type: Kind) -> tuple[Kind, Kind]:
+    return (edge_type[0], edge_type[-1]) if isinstance(edge_type, tuple) else (None, None)
 
 
 def _share(amount: int, parts: int, position: int) -> int:
@@ -245,12 +244,16 @@ class CombinedBatchingCollater:
     """
 
     def __init__(
-        self, collater: Callable[[Any], Any], mini_batch_size: int | None = None, *, allow_short: bool = False
+        self,
+        collater: Callable[[list[BaseData]], BaseData],
+        mini_batch_size: int | None = None,
+        *,
+        allow_short: bool = False,
     ) -> None:
         self.collater, self.mini_batch_size, self.allow_short = collater, mini_batch_size, allow_short
         self.parser = PyGArgsParser()
 
-    def __call__(self, batch: list[Any]) -> Any:
+    def __call__(self, batch: list[BaseData]) -> BaseData:
         size = self.mini_batch_size or len(batch)
         assert self.allow_short or len(batch) % size == 0, (
             f"Invalid batch size: {len(batch)} graphs do not make whole micro-batches of {size}."

@@ -1,12 +1,13 @@
 """Loaders whose batch is one micro-batch. They need no `poptorch.Options`."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.utils.data import RandomSampler
-from torch_geometric.data import Data, HeteroData
+from torch_geometric.data import Data, Dataset, HeteroData
+from torch_geometric.data.data import BaseData
 from torch_geometric.loader import ClusterData, ClusterLoader, NeighborLoader
 
 from abele.frontends.geometric.arguments import stores_of
@@ -15,7 +16,7 @@ from abele.frontends.geometric.options import FixedSizeOptions, FixedSizeStrateg
 from abele.frontends.geometric.packing import StreamPackingSampler
 from abele.frontends.geometric.sampling import sampler_for
 
-Collate = Callable[[Any], Any]
+Collate = Callable[..., BaseData]
 
 
 def _padder(
@@ -38,7 +39,7 @@ class DataLoader(torch.utils.data.DataLoader):
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: Dataset,
         batch_size: int = 1,
         shuffle: bool = False,
         follow_batch: Keys = None,
@@ -62,7 +63,7 @@ class FixedSizeDataLoader(torch.utils.data.DataLoader):
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: Dataset,
         batch_size: int = 2,
         shuffle: bool = False,
         fixed_size_options: FixedSizeOptions | None = None,
@@ -108,7 +109,7 @@ class _PaddedClusters:
     def __init__(self, clusters: object, pad: FixedSizeCollater) -> None:
         self.join, self.pad = ClusterLoader(clusters).collate_fn, pad
 
-    def __call__(self, numbers: list[int]) -> Any:
+    def __call__(self, numbers: list[int]) -> BaseData:
         return self.pad([self.join(numbers)])
 
 
@@ -146,10 +147,10 @@ class _PaddedNeighbours:
     def __init__(self, loader: NeighborLoader, pad: FixedSizeCollater) -> None:
         self.loader, self.pad = loader, pad
 
-    def __call__(self, seeds: list[int]) -> Any:
+    def __call__(self, seeds: list[int]) -> BaseData:
         return self.padded(self.loader(seeds))
 
-    def padded(self, sample: Any) -> Any:
+    def padded(self, sample: BaseData) -> BaseData:
         sample, seed_type = copy.copy(sample), self.loader.input_data.input_type
         stores = stores_of(sample)
         of_seeds = {key: stores[seed_type].pop(key, None) for key in ("batch_size", "input_id", "seed_time")}
@@ -233,11 +234,11 @@ class PyGFixedSizeNeighborLoader(torch.utils.data.DataLoader):
         collate = self._combining(self._neighbours, batch_size)
         super().__init__(dataset=loader.dataset, batch_size=batch_size, collate_fn=collate, **kwargs)
 
-    def nativeCollate(self, index: Any) -> Any:
+    def nativeCollate(self, index: Sequence[int] | torch.Tensor) -> BaseData:
         """The sample around the input nodes at these positions, without padding."""
         return self.neighbour_loader(torch.as_tensor(index).flatten())
 
-    def fixedSizeCollate(self, data_list: Any) -> Any:
+    def fixedSizeCollate(self, data_list: BaseData) -> BaseData:
         """Pad what `nativeCollate` gave."""
         return self._neighbours.padded(data_list)
 

@@ -2,7 +2,6 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -38,7 +37,7 @@ class NoMasker(Masker):
         return graph_entries
 
 
-def _after(masking: Callable[..., Any], layer: Layer) -> Layer:
+def _after(masking: Callable[..., Entries], layer: Layer) -> Layer:
     return lambda *inputs, mask=None: layer(*masking(inputs, mask=mask))
 
 

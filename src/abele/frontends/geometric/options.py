@@ -2,15 +2,16 @@
 
 import enum
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from torch_geometric.data import HeteroData
 from torch_geometric.data.data import BaseData
 from tqdm import tqdm
 
+#: A node's type, an edge's, or None for those of a homogeneous graph.
+Kind = Hashable
 #: One number, or one for each node or edge type.
-Size = int | dict[Any, int]
+Size = int | dict[Kind, int]
 
 
 class FixedSizeStrategy(enum.Enum):
@@ -30,14 +31,14 @@ class OverSizeStrategy(enum.Enum):
     TrimNodesAndEdges = 4
 
 
-def node_counts(graph: BaseData) -> dict[Any, int]:
+def node_counts(graph: BaseData) -> dict[Kind, int]:
     """By type. The one type of a homogeneous graph is `None`."""
     if isinstance(graph, HeteroData):
         return {kind: store.num_nodes or 0 for kind, store in graph.node_items()}
     return {None: graph.num_nodes or 0}
 
 
-def edge_counts(graph: BaseData) -> dict[Any, int]:
+def edge_counts(graph: BaseData) -> dict[Kind, int]:
     if isinstance(graph, HeteroData):
         return {kind: store.num_edges for kind, store in graph.edge_items()}
     return {None: graph.num_edges}
@@ -68,7 +69,7 @@ class FixedSizeOptions:
         node_pad_value: float | None = None,
         edge_pad_value: float | None = None,
         graph_pad_value: float | None = None,
-        pad_graph_defaults: dict[str, Any] | None = None,
+        pad_graph_defaults: dict[str, object] | None = None,
     ) -> None:
         validate_num_graphs(num_graphs)
         self.num_nodes, self.num_graphs = num_nodes, num_graphs
@@ -99,7 +100,11 @@ class FixedSizeOptions:
 
     @classmethod
     def from_dataset(
-        cls, dataset: Any, batch_size: int, sample_limit: int | None = None, progress_bar: bool | None = None
+        cls,
+        dataset: Sequence[BaseData],
+        batch_size: int,
+        sample_limit: int | None = None,
+        progress_bar: bool | None = None,
     ) -> "FixedSizeOptions":
         """Sizes that hold any `batch_size - 1` of the graphs. All are measured, whatever `sample_limit` is."""
         validate_num_graphs(batch_size)
@@ -126,9 +131,9 @@ def _epochs(loader: Iterable[BaseData]) -> Iterator[BaseData]:
             return
 
 
-def _largest(graphs: Iterable[BaseData]) -> tuple[dict[object, int], dict[object, int], int]:
-    nodes: dict[Any, int] = {}
-    edges: dict[Any, int] = {}
+def _largest(graphs: Iterable[BaseData]) -> tuple[dict[Kind, int], dict[Kind, int], int]:
+    nodes: dict[Kind, int] = {}
+    edges: dict[Kind, int] = {}
     count = 0
     for graph in graphs:
         for most, counts in ((nodes, node_counts(graph)), (edges, edge_counts(graph))):
@@ -139,6 +144,6 @@ def _largest(graphs: Iterable[BaseData]) -> tuple[dict[object, int], dict[object
     return nodes, edges, count
 
 
-def _room(largest: dict[object, int], graphs: int) -> Size:
+def _room(largest: dict[Kind, int], graphs: int) -> Size:
     sizes = {kind: number * graphs + 1 for kind, number in largest.items()}
     return sizes.get(None, sizes)

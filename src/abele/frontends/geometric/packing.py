@@ -1,12 +1,12 @@
 """Fills each batch with as many of the next graphs as fit."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
 from torch.utils.data import RandomSampler, Sampler, SequentialSampler
+from torch_geometric.data.data import BaseData
 
-from abele.frontends.geometric.options import Size, edge_counts, node_counts, total
+from abele.frontends.geometric.options import Kind, Size, edge_counts, node_counts, total
 
 
 class StreamPackingSampler(Sampler[list[int]]):
@@ -21,7 +21,7 @@ class StreamPackingSampler(Sampler[list[int]]):
 
     def __init__(
         self,
-        data_source: Any,
+        data_source: Sequence[BaseData],
         max_num_graphs: int,
         max_num_nodes: Size | None = None,
         max_num_edges: Size | None = None,
@@ -51,7 +51,7 @@ class StreamPackingSampler(Sampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         batch: list[int] = []
-        nodes, edges = Counter[Any](), Counter[Any]()
+        nodes, edges = Counter[Kind](), Counter[Kind]()
         for index in self.base_sampler:
             graph = self.data_source[index]
             own = Counter(node_counts(graph)), Counter(edge_counts(graph))

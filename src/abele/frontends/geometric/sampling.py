@@ -1,12 +1,15 @@
 """Neighbour sampling in plain PyTorch, for when PyTorch Geometric has no extension to do it."""
 
 import warnings
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 import torch_geometric.typing
 from torch_geometric.sampler import HeteroSamplerOutput, NeighborSampler, SamplerOutput
 from torch_geometric.sampler.base import SubgraphType
+
+#: The types of an edge's source, of itself and of its target.
+_Edges = tuple[str | None, str | None, str | None]
 
 
 def sampler_for(data: object, num_neighbors: object, **options: object) -> NeighborSampler:
@@ -21,10 +24,12 @@ def sampler_for(data: object, num_neighbors: object, **options: object) -> Neigh
 
 
 class PlainSampler(NeighborSampler):
-    def _sample(self, seed: Any, seed_time: Any = None, **_: Any) -> Any:
+    def _sample(
+        self, seed: torch.Tensor | dict[str, torch.Tensor], seed_time: object = None, **_: object
+    ) -> SamplerOutput | HeteroSamplerOutput:
         is_induced = self.subgraph_type == SubgraphType.induced
         if not isinstance(seed, dict):
-            only = (None, None, None)
+            only: _Edges = (None, None, None)
             graph, fanouts = {only: (self.colptr, self.row)}, {only: self.num_neighbors.get_values()}
             nodes, *edges = _sample(graph, {None: seed}, fanouts, self.replace, is_induced)
             return SamplerOutput(nodes[None], *(part[only] for part in edges))
@@ -35,8 +40,12 @@ class PlainSampler(NeighborSampler):
 
 
 def _sample(
-    graph: dict[Any, Any], seeds: dict[Any, torch.Tensor], fanouts: dict[Any, list[int]], replace: bool, induced: bool
-) -> list[dict[object, torch.Tensor]]:
+    graph: Mapping[_Edges, tuple[torch.Tensor, torch.Tensor]],
+    seeds: Mapping[str | None, torch.Tensor],
+    fanouts: Mapping[_Edges, list[int]],
+    replace: bool,
+    induced: bool,
+) -> tuple[dict[str | None, torch.Tensor], *tuple[dict[_Edges, torch.Tensor], ...]]:
     """The nodes by type, seeds first. Then by edge type the sources and targets among those, and the edges' numbers."""
     nodes, done = {kind: seed.long() for kind, seed in seeds.items()}, dict.fromkeys(seeds, 0)
     picked = {kind: [torch.zeros(2, 0, dtype=torch.int64)] for kind in graph}
@@ -58,7 +67,7 @@ def _sample(
         columns[kind], numbers[kind] = owners[inside], edges[inside]
         ranked, order = nodes[kind[0]].sort(stable=True)
         rows[kind] = order[torch.searchsorted(ranked, sources[numbers[kind]])]
-    return [nodes, rows, columns, numbers]
+    return nodes, rows, columns, numbers
 
 
 def _incoming(starts: torch.Tensor, targets: torch.Tensor, most: int, replace: bool) -> tuple[torch.Tensor, ...]:

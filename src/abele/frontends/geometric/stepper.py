@@ -3,13 +3,15 @@
 import copy
 import time
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from functools import partial
 
 import torch
 
 from abele.frontends.poptorch import optim
-from abele.frontends.poptorch.executor import inferenceModel, trainingModel
+from abele.frontends.poptorch.executor import PoplarExecutor, inferenceModel, trainingModel
 from abele.frontends.poptorch.options import Options
+
+MakeOptimizer = Callable[..., torch.optim.Optimizer]
 
 
 class TrainingStepper:
@@ -19,7 +21,7 @@ class TrainingStepper:
         self,
         model: torch.nn.Module,
         lr: float = 0.001,
-        optimizer: Callable[..., object] = optim.Adam,
+        optimizer: MakeOptimizer = optim.Adam,
         options: Options | None = None,
         rtol: float | None = None,
         atol: float | None = None,
@@ -28,17 +30,17 @@ class TrainingStepper:
     ) -> None:
         self.lr, self.rtol, self.atol, self.equal_nan = lr, rtol, atol, equal_nan
         self.options, self.enable_fp_exception = Options() if options is None else options, enable_fp_exception
-        self.training_model: Any = None
+        self.training_model: PoplarExecutor | None = None
         self.setup_cpu(model.train(), optimizer)
         self.setup_ipu(model, optimizer)
         self.check_parameters()
 
-    def setup_cpu(self, model: torch.nn.Module, optimizer: Callable[..., Any]) -> None:
+    def setup_cpu(self, model: torch.nn.Module, optimizer: MakeOptimizer) -> None:
         self.cpu_model = copy.deepcopy(model)
         if weights := list(self.cpu_model.parameters()):
             self.optimizer = optimizer(weights, lr=self.lr)
 
-    def setup_ipu(self, model: torch.nn.Module, optimizer: Callable[..., Any]) -> None:
+    def setup_ipu(self, model: torch.nn.Module, optimizer: MakeOptimizer) -> None:
         self.ipu_model = copy.deepcopy(model)
         if self.enable_fp_exception:
             self.options.Precision.enableFloatingPointExceptions(True)
@@ -47,21 +49,22 @@ class TrainingStepper:
         self.inference_model = inferenceModel(self.ipu_model, self.options)
 
     def assert_close(self, actual: object, expected: object, id: str) -> None:
-        limits: Any = {"rtol": self.rtol, "atol": self.atol, "equal_nan": self.equal_nan}
-        torch.testing.assert_close(actual, expected, msg=lambda details: f"{id} was not equal: {details}", **limits)
+        close = partial(torch.testing.assert_close, rtol=self.rtol, atol=self.atol, equal_nan=self.equal_nan)
+        close(actual, expected, msg=lambda details: f"{id} was not equal: {details}")
 
     def check_parameters(self) -> None:
         for (name, eager), compiled in zip(self.cpu_model.named_parameters(), self.ipu_model.parameters(), strict=True):
             self.assert_close(compiled, eager, name)
 
-    def cpu_step(self, batch: Sequence[Any]) -> tuple[Any, torch.Tensor]:
+    def cpu_step(self, batch: Sequence[object]) -> tuple[torch.Tensor, torch.Tensor]:
         self.optimizer.zero_grad()
         output, loss = self.cpu_model(*batch)
         loss.backward()
         self.optimizer.step()
         return output, loss
 
-    def ipu_step(self, batch: Sequence[Any], copy_weights: bool = True) -> tuple[Any, torch.Tensor]:
+    def ipu_step(self, batch: Sequence[object], copy_weights: bool = True) -> tuple[torch.Tensor, torch.Tensor]:
+        assert self.training_model, "The model has no parameters to train."
         output, loss = self.training_model(*batch)
         if copy_weights:
             self.training_model.copyWeightsToHost()

@@ -1,7 +1,7 @@
 """The half of the builder that reads and writes attributes of nodes, and opens scopes that add them."""
 
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import onnx
@@ -21,7 +21,7 @@ _MATMUL_MODES = ("input_channels", "reducing_dim", "output_channels", "none")
 class AttributeContextManager:
     """Gives an attribute to every node that is added within it."""
 
-    def __init__(self, draft: Draft, name: str, value: Any) -> None:
+    def __init__(self, draft: Draft, name: str, value: object) -> None:
         self._annotations, self._name, self._value = draft.annotations, name, value
         self._outer: list[object] = []
 
@@ -34,15 +34,18 @@ class AttributeContextManager:
         if self._annotations[self._name] is None:
             del self._annotations[self._name]
 
-    def _within(self, outer: Any) -> Any:
+    def _within(self, outer: object) -> object:
         return self._value
 
 
 class KeyValueContextManager(AttributeContextManager):
     """Adds keys and values, as one flat list, to those of the enclosing scopes. Theirs win."""
 
-    def _within(self, outer: list[str] | None) -> list[str]:
-        pairs = self._value | dict(zip((outer or [])[::2], (outer or [])[1::2], strict=True))
+    _value: dict[str, str]
+
+    def _within(self, outer: object) -> list[str]:
+        flat = outer if isinstance(outer, list) else []
+        pairs = self._value | dict(zip(flat[::2], flat[1::2], strict=True))
         return [part for pair in sorted(pairs.items()) for part in pair]
 
 
@@ -109,35 +112,48 @@ class Annotations:
         values = self._read(attributeName, nodeOutputNames, AttributeProto.STRINGS, "a string vector")
         return [value.decode() for value in values]
 
-    def _annotate(self, name: str, outputs: Any, value: Any, default: Any = 0, convert: Any = int) -> Any:
+    def _annotate(
+        self, name: str, outputs: object, value: object, default: object = 0, convert: Callable[..., object] = int
+    ) -> AttributeContextManager | None:
         """Annotate one node; or, given a value alone, return a scope that annotates the nodes within it."""
         if not isinstance(outputs, Iterable):
             chosen = next(each for each in (outputs, value, default) if each is not None)
             return AttributeContextManager(self._draft, name, convert(chosen))
-        return self.addNodeAttribute(name, convert(default if value is None else value), outputs)
+        self.addNodeAttribute(name, convert(default if value is None else value), outputs)
+        return None
 
     def _current(self, name: str, described: str) -> int:
         if name not in self._draft.annotations:
             raise popart_exception(f"{described} not set in current scope.")
         return self._draft.annotations[name]
 
-    def virtualGraph(self, nodeOutputNames: Outputs | int | None = None, value: int | None = None) -> Any:
+    def virtualGraph(
+        self, nodeOutputNames: Outputs | int | None = None, value: int | None = None
+    ) -> AttributeContextManager | None:
         """Put a node on an IPU. Given a value alone, it returns a scope for the nodes within."""
         return self._annotate(names.VIRTUAL_GRAPH, nodeOutputNames, value)
 
-    def pipelineStage(self, nodeOutputNames: Outputs | int | None = None, value: int | None = None) -> Any:
+    def pipelineStage(
+        self, nodeOutputNames: Outputs | int | None = None, value: int | None = None
+    ) -> AttributeContextManager | None:
         """Put a node in a stage. Given a value alone, it returns a scope for the nodes within."""
         return self._annotate(names.PIPELINE_STAGE, nodeOutputNames, value)
 
-    def executionPhase(self, nodeOutputNames: Outputs | int | None = None, value: int | None = None) -> Any:
+    def executionPhase(
+        self, nodeOutputNames: Outputs | int | None = None, value: int | None = None
+    ) -> AttributeContextManager | None:
         """Put a node in a phase. Given a value alone, it returns a scope for the nodes within."""
         return self._annotate(names.EXECUTION_PHASE, nodeOutputNames, value)
 
-    def recomputeOutput(self, nodeOutputNames: Any = None, value: RecomputeType | None = None) -> Any:
+    def recomputeOutput(
+        self, nodeOutputNames: Outputs | RecomputeType | None = None, value: RecomputeType | None = None
+    ) -> AttributeContextManager | None:
         """Choose whether a node's result is kept. Given a value alone, it returns a scope for the nodes within."""
         return self._annotate(names.RECOMPUTE, nodeOutputNames, value)
 
-    def outputTensorLocation(self, nodeOutputNames: Any = None, value: TensorLocation | None = None) -> Any:
+    def outputTensorLocation(
+        self, nodeOutputNames: Outputs | TensorLocation | None = None, value: TensorLocation | None = None
+    ) -> AttributeContextManager | None:
         """Record where an IPU would keep a result, for a node or a scope. It has no effect here."""
         default = TensorLocation()
         return self._annotate(names.TENSOR_LOCATION, nodeOutputNames, value, default, TensorLocation._serialized)

@@ -69,7 +69,7 @@ class Builder(Annotations):
         return self._standard or self._choose(self._draft.opset("") or DEFAULT_OPSET)
 
     @property
-    def aiOnnxMlOpset1(self) -> Any:
+    def aiOnnxMlOpset1(self) -> AiOnnxMlOpset1:
         return AiOnnxMlOpset1(self._draft)
 
     def __getattr__(self, name: str) -> Any:
@@ -100,7 +100,7 @@ class Builder(Annotations):
                 rest.insert(1, shape)
             rest[:2] = [TensorInfo(*rest[:2])]
         info = rest.pop(0)
-        stream: Any = rest.pop(0) if rest and isinstance(rest[0], InputSettings) else settings or InputSettings()
+        stream = rest.pop(0) if rest and isinstance(rest[0], InputSettings) else settings or InputSettings()
         if len(rest) > 1:
             raise TypeError(f"addInputTensor(): incompatible function arguments {rest}. One name may follow the type.")
         name = self._draft.new_name(debug_name(rest[0] if rest else debugContext) or "input")

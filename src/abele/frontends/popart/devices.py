@@ -92,7 +92,7 @@ class DeviceInfo:
         return f"<virtual {self.type} device {self.id} with {self.numIpus} IPUs>"
 
 
-def _host_device(kind: DeviceType, options: Mapping[str, Any], *more_keys: str) -> DeviceInfo:
+def _host_device(kind: DeviceType, options: Mapping[str, int | str], *more_keys: str) -> DeviceInfo:
     keys = ["numIPUs", "tilesPerIPU", "ipuVersion", *more_keys]
     for key in options.keys() - keys:
         raise popart_exception(f"Invalid option `{key}' for device type {kind}.{nearest(key, keys)} It takes {keys}.")
@@ -127,15 +127,15 @@ class DeviceManager:
         """A device that holds no virtual IPU."""
         return DeviceInfo(DeviceType.Cpu, tiles=1, version="<cpu>")
 
-    def createIpuModelDevice(self, options: Mapping[str, object]) -> DeviceInfo:
+    def createIpuModelDevice(self, options: Mapping[str, int | str]) -> DeviceInfo:
         """A device of `options["numIPUs"]` IPUs, which holds none of the virtual ones."""
         return _host_device(DeviceType.IpuModel, options, "compileIPUCode")
 
-    def createSimDevice(self, options: Mapping[str, object]) -> DeviceInfo:
+    def createSimDevice(self, options: Mapping[str, int | str]) -> DeviceInfo:
         """As `createIpuModelDevice`."""
         return _host_device(DeviceType.Sim, options)
 
-    def createOfflineIPUDevice(self, opts: Mapping[str, object]) -> DeviceInfo:
+    def createOfflineIPUDevice(self, opts: Mapping[str, int | str]) -> DeviceInfo:
         """A device on which a session can compile and save, but not run."""
         return _host_device(DeviceType.OfflineIpu, opts, "syncPattern", "gatewayMode")
 

@@ -4,7 +4,7 @@ import inspect
 import itertools
 import logging
 import os
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import abele
 from abele.frontends.popart.errors import needs_poplar, popart_exception
@@ -104,7 +104,7 @@ class DebugInfo:
     def __init__(self, debugContext: DebugContext | str, layer: str) -> None:
         self.context = DebugContext(debugContext) if isinstance(debugContext, str) else debugContext
         self.layer, self._id = layer, next(_debug_ids)
-        self.values: dict[str, Any] = {}
+        self.values: dict[str, object] = {}
 
     def setValue(self, name: str, value: object) -> bool:
         self.values[name] = value

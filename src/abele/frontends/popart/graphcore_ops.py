@@ -1,7 +1,7 @@
 """`builder.aiGraphcore`: the ops that Graphcore added to ONNX."""
 
 import math
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from abele.frontends.popart import names
 from abele.frontends.popart.diagnostics import DebugContext, debug_name
@@ -15,6 +15,7 @@ from abele.frontends.popart.signatures import (
     NewNode,
     Op,
     Opset,
+    Prepare,
     add_methods,
     integer,
     integers,
@@ -111,10 +112,19 @@ def _flatten_convolutions(call: NewNode) -> NewNode:
     )
 
 
-def _op(type: str, inputs: int | tuple[int, float], *parameters: P, debug: str = DEBUG.name, **rest: Any) -> Op:
+def _op(
+    type: str,
+    inputs: int | tuple[int, float],
+    *parameters: P,
+    debug: str = DEBUG.name,
+    outputs: float = 1,
+    prepare: Prepare | None = None,
+) -> Op:
     """An op that takes `args`, then these parameters, then a name."""
     named = DEBUG._replace(name=debug, attribute=DEBUG.name)
-    return Op(type, [ARGS, *parameters, named], (inputs, inputs) if isinstance(inputs, int) else inputs, **rest)
+    return Op(
+        type, [ARGS, *parameters, named], (inputs, inputs) if isinstance(inputs, int) else inputs, outputs, prepare
+    )
 
 
 _ANY = (0, math.inf)
@@ -247,14 +257,19 @@ class AiGraphcoreOpset1(Opset):
     """`builder.aiGraphcore`: a method for each of Graphcore's ops, which adds a node to the model."""
 
     domain, version = "ai.graphcore", 1
-    _init: Any
+    _init: Callable[..., str]
 
     def init(
-        self, shape: Any, data_type: int, init_type: int, batch_axis: Any = -1, debugContext: DebugContext | str = ""
+        self,
+        shape: Sequence[int],
+        data_type: int,
+        init_type: int,
+        batch_axis: int | DebugContext | str = -1,
+        debugContext: DebugContext | str = "",
     ) -> str:
         """Add a tensor of zeros. `data_type` is a `DataType`, and the name may stand fourth."""
         if isinstance(batch_axis, DebugContext | str):
-            batch_axis, debugContext = -1, debug_name(batch_axis)
+            debugContext, batch_axis = debug_name(batch_axis), -1
         return self._init(shape, data_type, init_type, batch_axis, debugContext)
 
 

@@ -4,13 +4,13 @@ import functools
 import keyword
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import onnx
 from onnx.defs import OpSchema
 
 from abele.frontends.popart import signatures as sig
+from abele.frontends.popart.draft import Draft
 from abele.frontends.popart.errors import popart_exception
 from abele.frontends.popart.signatures import NewNode, Op, Opset, Parameter
 from abele.frontends.popart.tensor_info import spaced
@@ -160,8 +160,8 @@ def _op(schema: OpSchema) -> Op:
 class _SchemaOpset(Opset):
     """Makes its methods when it is first used, so that importing `popart` does not."""
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(self, draft: Draft) -> None:
+        super().__init__(draft)
         _fill(type(self))  # type: ignore[arg-type]
 
     @property
@@ -173,7 +173,7 @@ class _SchemaOpset(Opset):
 
 
 @functools.cache
-def _fill(opset: Any) -> None:
+def _fill(opset: type[_SchemaOpset]) -> None:
     schemas = onnx.defs.get_all_schemas_with_history()
     usable = [schema for schema in schemas if schema.domain == opset.domain and schema.since_version <= opset.version]
     newest = {schema.name.lower(): schema for schema in sorted(usable, key=lambda schema: schema.since_version)}

@@ -43,7 +43,7 @@ def _copied(fields: dict[str, object]) -> dict[str, object]:
 class _Record:
     """An object with a fixed set of typed fields, which the constructor takes in order or by name."""
 
-    _defaults: ClassVar[dict[str, Any]]
+    _defaults: ClassVar[dict[str, object]]
     #: What the names of its rows in the table of session options start with.
     _prefix: ClassVar[str] = ""
 

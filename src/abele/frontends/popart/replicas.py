@@ -47,10 +47,16 @@ class ReplicaGrouping:
 class CommGroup:
     """Which replicas take part together."""
 
-    def __init__(self, type: Any = CommGroupType.All, replicaGroupSize: int = 0, *, grouping: Any = None) -> None:
-        if isinstance(grouping := grouping or type, ReplicaGrouping):
-            type, replicaGroupSize = _as_comm_group(grouping)
-        self.type, self.replicaGroupSize = CommGroupType(type), replicaGroupSize
+    def __init__(
+        self,
+        type: CommGroupType | int | ReplicaGrouping = CommGroupType.All,
+        replicaGroupSize: int = 0,
+        *,
+        grouping: ReplicaGrouping | None = None,
+    ) -> None:
+        if isinstance(kind := grouping or type, ReplicaGrouping):
+            kind, replicaGroupSize = _as_comm_group(kind)
+        self.type, self.replicaGroupSize = CommGroupType(kind), replicaGroupSize
 
     def toReplicaGrouping(self, numReplicas: int) -> ReplicaGrouping:
         sizes = {CommGroupType.All: numReplicas, CommGroupType.Ungrouped: 1}

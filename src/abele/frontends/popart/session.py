@@ -5,7 +5,7 @@ import operator
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 import torch
@@ -130,13 +130,16 @@ class _Session:
         if not self._prepared:
             raise popart_runtime_error(f"Devicex::prepare() must be called before Devicex::{call} is called.")
 
-    def run(self, *args: Any, stepio: IStepIO | None = None, programHandle: str = "", debugName: str = "") -> None:
+    def run(
+        self, *args: IStepIO | str, stepio: IStepIO | None = None, programHandle: str = "", debugName: str = ""
+    ) -> None:
         """Run `batchesPerStep` batches: `run(stepio)`, or `run(programHandle, stepio)` for another program."""
         if args and isinstance(args[0], str):
             programHandle, args = args[0], args[1:]
-        stepio = args[0] if args else stepio
-        if not isinstance(stepio, IStepIO):
-            raise TypeError(f"run(): incompatible function arguments. It takes a PyStepIO, not {stepio!r}.")
+        given = args[0] if args else stepio
+        if not isinstance(given, IStepIO):
+            raise TypeError(f"run(): incompatible function arguments. It takes a PyStepIO, not {given!r}.")
+        stepio = given
         if not (self._weights_sent and self._prepared and self._device.isAttached):
             self._get_ready()
         try:

@@ -4,18 +4,22 @@ import inspect
 import numbers
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import onnx
+from numpy.typing import DTypeLike
 
 from abele.frontends.popart.diagnostics import debug_name
 from abele.frontends.popart.draft import Draft
 from abele.frontends.popart.errors import popart_exception, translated
-from abele.frontends.popart.tensor_info import ONNX_TYPES, data_type
+from abele.frontends.popart.tensor_info import ONNX_TYPES, DataType, data_type
+from abele.ir.trees import Args, Kwargs
 
 REQUIRED: object = inspect.Parameter.empty
-Converter = Callable[[Any], Any]
+#: Takes whatever a user has passed, and raises a `TypeError` or a `ValueError` unless it fits.
+Converter = Callable[..., object]
+Item = TypeVar("Item")
 integer = operator.index
 
 
@@ -31,8 +35,8 @@ def text(value: object) -> str:
     return value
 
 
-def list_of(convert: Converter) -> Converter:
-    def converted(values: Any) -> list[Any]:
+def list_of(convert: Callable[..., Item]) -> Callable[..., list[Item]]:
+    def converted(values: Iterable[object]) -> list[Item]:
         if isinstance(values, str):
             raise TypeError
         return [convert(value) for value in values]
@@ -43,20 +47,20 @@ def list_of(convert: Converter) -> Converter:
 integers, reals, texts = list_of(integer), list_of(real), list_of(text)
 
 
-def type_code(value: object) -> int:
+def type_code(value: DataType | DTypeLike) -> int:
     return ONNX_TYPES[data_type(value)]
 
 
-def subgraph(builder: Any) -> onnx.GraphProto:
-    if not isinstance(getattr(builder, "_draft", None), Draft):
+def subgraph(builder: object) -> onnx.GraphProto:
+    if not isinstance(draft := getattr(builder, "_draft", None), Draft):
         raise TypeError
-    return builder._draft.graph
+    return draft.graph
 
 
 class Parameter(NamedTuple):
     name: str
     convert: Converter
-    default: Any = REQUIRED
+    default: object = REQUIRED
     #: The name of the attribute, if it is not the parameter's.
     attribute: str = ""
 
@@ -76,14 +80,17 @@ class NewNode(NamedTuple):
     name: str
 
 
+#: Checks a call, and may change it or give another in its place.
+Prepare = Callable[[NewNode], NewNode | None]
+
+
 class Op(NamedTuple):
     type: str
     parameters: Sequence[Parameter]
     inputs: tuple[int, float]
     #: How many outputs there are; with a `num_outputs` parameter, how many there may be.
     outputs: float = 1
-    #: Checks a call, and may change it or give another in its place.
-    prepare: Callable[[NewNode], NewNode | None] | None = None
+    prepare: Prepare | None = None
 
 
 class Opset:
@@ -108,7 +115,7 @@ def _method(name: str, op: Op) -> Callable[..., object]:
     signature = inspect.Signature([inspect.Parameter("self", kind), *shown])
 
     @translated
-    def method(self: Opset, *args: Any, **kwargs: Any) -> Any:
+    def method(self: Opset, *args: object, **kwargs: object) -> list[str] | str | None:
         try:
             values = _bind(op.parameters, args, kwargs)
         except (TypeError, ValueError) as error:
@@ -130,7 +137,7 @@ def _method(name: str, op: Op) -> Callable[..., object]:
     return method
 
 
-def _bind(parameters: Sequence[Parameter], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def _bind(parameters: Sequence[Parameter], args: Args, kwargs: Kwargs) -> dict[str, Any]:
     """The converted arguments by attribute name, without optional ones that are unset, and texts at their default."""
     if len(args) > len(parameters):
         raise TypeError(f"It takes {len(parameters)} arguments, and got {len(args)}.")

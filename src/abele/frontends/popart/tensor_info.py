@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import DTypeLike
 
 from abele.frontends.popart.errors import popart_exception
 from abele.ir import TensorSpec
@@ -21,7 +22,7 @@ ONNX_TYPES: dict[DataType, int] = {
 _DATA_TYPES = {code: kind for kind, code in ONNX_TYPES.items()}
 
 
-def data_type(described: Any) -> DataType:
+def data_type(described: DataType | DTypeLike) -> DataType:
     """The type that a `DataType`, its name or a NumPy dtype stands for."""
     if isinstance(described, DataType):
         return described
@@ -51,7 +52,7 @@ def spaced(values: Iterable[object]) -> str:
 class TensorInfo:
     """A data type and a shape: `TensorInfo("FLOAT", [2, 3])`, or `TensorInfo(array)`."""
 
-    def __init__(self, *args: object) -> None:
+    def __init__(self, *args: Any) -> None:
         if len(args) == 1 and isinstance(args[0], np.ndarray):
             args = (args[0].dtype, args[0].shape)
         if len(args) != 2:
@@ -59,7 +60,12 @@ class TensorInfo:
         self._meta_shape: list[int] = []
         self.set(*args)
 
-    def set(self, dataType: Any, shape: Any = None, metaShape: Any = None) -> None:
+    def set(
+        self,
+        dataType: DataType | DTypeLike,
+        shape: Iterable[int] | str | None = None,
+        metaShape: Iterable[int] | None = None,
+    ) -> None:
         self._type = data_type(dataType)
         if isinstance(shape, str):
             shape = [int(size) for size in shape.strip("()").split(",") if size]

@@ -3,7 +3,7 @@
 import enum
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -11,6 +11,8 @@ from torch import Tensor
 
 from abele.frontends.popdist import instances
 from abele.runtime import distributed
+
+Value = TypeVar("Value")
 
 
 class ReduceOp(enum.Enum):
@@ -101,7 +103,7 @@ def allgather(tensor: Tensor, name: str | None = None) -> Tensor:
     return torch.cat([part[:length] for part, length in zip(parts, lengths.tolist(), strict=True)])
 
 
-def allgather_object(obj: Any, name: str | None = None) -> list[Any]:
+def allgather_object(obj: Value, name: str | None = None) -> list[Value]:
     objects = [obj] * size()
     _together(dist.all_gather_object, objects, obj)
     return objects
@@ -119,7 +121,7 @@ def broadcast_(tensor: Tensor, root_rank: int, name: str | None = None) -> Tenso
         return tensor.copy_(broadcast(tensor, root_rank))
 
 
-def broadcast_object(obj: Any, root_rank: int = 0, name: str | None = None) -> Any:
+def broadcast_object(obj: Value, root_rank: int = 0, name: str | None = None) -> Value:
     objects = [obj]
     _together(dist.broadcast_object_list, objects, root_rank)
     return objects[0]
@@ -133,5 +135,5 @@ def broadcast_parameters(params: Mapping[str, Tensor] | Iterable[Tensor | tuple[
 
 def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int) -> None:
     state = broadcast_object(optimizer.state_dict() if rank() == root_rank else None, root_rank)
-    if rank() != root_rank:
+    if state and rank() != root_rank:
         optimizer.load_state_dict(state)

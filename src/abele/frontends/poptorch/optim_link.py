@@ -98,7 +98,7 @@ class Link:
                 self._fetched = None
                 raise
 
-    def _fill(self, state: dict[Any, Any]) -> int:
+    def _fill(self, state: LiveState) -> int:
         layouts, held = self._layouts(), self._engine.read_optimizer_state(whole=True)
         named: Tensors = {}
         scales: Tensors = {}
@@ -139,7 +139,7 @@ class Link:
         self.send_edits()
         self.fetch()
 
-    def _send(self, state: dict[Any, Any], named: Mapping[str, Any]) -> None:
+    def _send(self, state: LiveState, named: Mapping[str, Any]) -> None:
         """Where the state is there under the SDK's names too, those count."""
         layouts, slots = self._layouts(), self._engine.state.optimizer_slots(all_steps=True)
         values: dict[str, Tensors] = {}

@@ -22,10 +22,10 @@ class Transient:
     def __init__(self, function: Callable[..., object]) -> None:
         self._function = function
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         return self._function(*args, **kwargs)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[()]]:
         return OrderedDict, ()
 
 
@@ -34,7 +34,7 @@ class Ownership(Owner):
 
     _records: "weakref.WeakValueDictionary[int, Ownership]" = weakref.WeakValueDictionary()
 
-    def __init__(self, table: dict[str, Any]) -> None:
+    def __init__(self, table: object) -> None:
         super().__init__()
         self._table = table  # Held, so that its id stays its own.
         self.trainer: Callable[[], Any] = lambda: None
