@@ -34,11 +34,17 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("gpu"):
-        lines = Path(__file__).with_name("gpu").joinpath("cpu_only.txt").read_text("utf-8").splitlines()
-        starts = tuple(f"tests/{line}" for line in lines if line and not line.startswith("#"))
-        for item in items:
-            if item.nodeid.startswith(starts) and item.path.name != "test_cuda.py":
-                item.add_marker(pytest.mark.skip(reason="It is about the CPU."))
+        _skip_listed(items, "cpu_only.txt", "It is about the CPU.")
+    if config.getoption("gpu") == "simulated":
+        _skip_listed(items, "not_simulated.txt", "It needs a real GPU.")
+
+
+def _skip_listed(items, name, reason):
+    lines = Path(__file__).with_name("gpu").joinpath(name).read_text("utf-8").splitlines()
+    starts = tuple(f"tests/{line}" for line in lines if line and not line.startswith("#"))
+    for item in items:
+        if item.nodeid.startswith(starts) and item.path.name != "test_cuda.py":
+            item.add_marker(pytest.mark.skip(reason=reason))
 
 
 def _use_gpu(name):
