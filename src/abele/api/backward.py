@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +13,7 @@ from abele.ir.step import INPUT, OUTPUT
 from abele.passes.compose import renamed
 from abele.passes.split import SEED, SLOPE, without_seeds
 from abele.runtime.single import SingleEngine, Stopped
+from abele.torch_compat.autograd import Context
 
 
 class Backward:
@@ -78,14 +78,16 @@ def _dense(tensor: Tensor) -> Tensor:
 
 class _Attached(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: tuple[Backward, SingleEngine, list[Tensor]], *sources: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Context, call: tuple[Backward, SingleEngine, list[Tensor]], *sources: Tensor
+    ) -> tuple[Tensor, ...]:
         ctx.program, ctx.engine, tensors = call
         ctx.save_for_backward(*[tensors[index] for index in call[0].saved.values()])
         ctx.set_materialize_grads(False)
         return call[0].results_among(tensors)
 
     @staticmethod
-    def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise AbeleError(
                 "A compiled backward pass has no gradient of its own, which create_graph=True asks for. Call the "

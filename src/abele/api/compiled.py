@@ -18,6 +18,7 @@ from abele.api.witness import Witness
 from abele.api.world import Restless
 from abele.capture.structure import tensors_in
 from abele.errors import GuardFailed, Untraceable
+from abele.ir.trees import Args, Kwargs
 from abele.runtime.settings import Settings
 from abele.runtime.single import Stopped
 from abele.torch_compat.checks import is_watched
@@ -31,7 +32,7 @@ _ON_TRUST = {bool: 4, int: 3, float: 2}
 #: Once this many calls have failed all guards, and they are the greater part, those programs are given up.
 _MOST_MISSES = 8
 _is_eager: ContextVar[bool] = ContextVar("is_eager", default=False)
-_PYTHON: Any = object()
+_PYTHON = object()
 
 
 class _Verdict(NamedTuple):
@@ -47,7 +48,7 @@ class _Verdict(NamedTuple):
 
 
 class Compiled:
-    def __init__(self, function: Callable[..., Any], frozen: bool = False) -> None:
+    def __init__(self, function: Callable[..., object], frozen: bool = False) -> None:
         if not isinstance(function, torch.nn.Module):
             functools.update_wrapper(self, function, updated=())
         self._function, self._frozen = function, frozen
@@ -60,22 +61,22 @@ class Compiled:
         self.programs: list[BoundPlan] = []
         #: What ran the last call, or why nothing did. After a first run, its arguments.
         self.last: BoundPlan | str | None = None
-        self.first_run: tuple[tuple[Any, ...], dict[str, Any]] | None = None
+        self.first_run: tuple[tuple[object, ...], dict[str, object]] | None = None
         self.calls = self._spent = self._first_runs = self._misses = self._refused = 0
         self._verdicts: list[_Verdict] = []
         self._restless, self._met = Restless(), weakref.WeakSet[torch.optim.Optimizer]()
-        self._numbers: dict[int | str, list[Any]] = {}
+        self._numbers: dict[int | str, list[object]] = {}
         self._varying: set[int | str] = set()
         self._said: set[str] = set()
         self._modules: list[torch.nn.Module] = []
 
-    def inlined(self) -> Callable[..., Any]:
+    def inlined(self) -> Callable[..., object]:
         return self._function
 
     def __get__(self, owner: object, kind: type | None = None) -> Any:
         return self if owner is None else types.MethodType(self, owner)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Compiled, (self._function, self._frozen), {"_abele_settings": self._abele_settings}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -86,7 +87,7 @@ class Compiled:
             result = self._run(args, kwargs)
         return self._function(*args, **kwargs) if result is _PYTHON else result
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], may_compile: bool = True) -> Any:
+    def _run(self, args: Args, kwargs: Kwargs, may_compile: bool = True) -> object:
         stale, failed, cause = [], [], None
         for program in self.programs:
             if not (call := program.takes(args, kwargs)):
@@ -118,9 +119,7 @@ class Compiled:
 
     # Where no program fits
 
-    def _miss(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], stale: list[BoundPlan], failed: list[BoundPlan]
-    ) -> Any:
+    def _miss(self, args: Args, kwargs: Kwargs, stale: list[BoundPlan], failed: list[BoundPlan]) -> object:
         settings = Settings.of(**self._abele_settings)
         if settings.backend == "eager":
             self.last = f"{settings.source} is eager"
@@ -171,7 +170,7 @@ class Compiled:
             self._give_up(cause)
         return False
 
-    def make(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> BoundPlan:
+    def make(self, args: Args, kwargs: Kwargs) -> BoundPlan:
         """A program for this call, which has yet to be checked. Nothing is run."""
         for name, value in (*enumerate(args), *kwargs.items()):
             if self._numbers.setdefault(name, numbers := numbers_in(value)) != numbers:  # type: ignore[arg-type]
@@ -189,7 +188,7 @@ class Compiled:
         self.programs.insert(0, program)
         return program
 
-    def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _compile(self, args: Args, kwargs: Kwargs) -> object:
         try:
             self.make(args, kwargs)
         except Untraceable as error:
@@ -209,7 +208,7 @@ class Compiled:
             self._as_python(cause)
         return result
 
-    def _witnessed(self, program: BoundPlan, call: CallValues, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _witnessed(self, program: BoundPlan, call: CallValues, args: Args, kwargs: Kwargs) -> object:
         """Make the call in eager PyTorch. The program stays only if it would have done the same."""
         try:
             witness = Witness(program, call)
@@ -238,7 +237,7 @@ class Compiled:
             self._drop([each for each in self.programs if each is program()])
             self._verdicts.append(verdict._replace(cause=Untraceable("a gradient of its gradient is asked for")))
 
-    def _eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _eagerly(self, args: Args, kwargs: Kwargs) -> object:
         """The compiled functions that it calls are parts of it."""
         token = _is_eager.set(True)
         try:
@@ -253,7 +252,7 @@ class Compiled:
         self._verdicts.append(self._verdict(cause))
         self._as_python(cause)
 
-    def _as_python(self, cause: Untraceable) -> Any:
+    def _as_python(self, cause: Untraceable) -> object:
         self.last = f"it cannot be compiled: {cause}"
         if self.last not in self._said:
             self._said.add(self.last)
@@ -262,7 +261,7 @@ class Compiled:
             warnings.warn(f"{text} {cause.advice}".strip(), stacklevel=4)
         return _PYTHON
 
-    def _abele_engine(self) -> Any:
+    def _abele_engine(self) -> object:
         from abele.api.described import Described
 
         return Described(self)

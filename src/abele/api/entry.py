@@ -50,12 +50,12 @@ class _Module:
         """A file holds the module alone, and so opens without Abele."""
         return type(self)._abele_compiled.inlined().__reduce_ex__(protocol)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> object:
         compiled = type(self)._abele_compiled
         return compile(copy.deepcopy(compiled.inlined(), memo), frozen=compiled._frozen, **compiled._abele_settings)
 
 
-def _twin(module: torch.nn.Module, compiled: Compiled) -> Any:
+def _twin(module: torch.nn.Module, compiled: Compiled) -> object:
     """Its `state_dict`, its methods and `isinstance` are those of the module, as trainers need."""
     kind = type(module)
     own = {"_abele_compiled": compiled, "__module__": kind.__module__, "__qualname__": kind.__qualname__}

@@ -48,7 +48,7 @@ _Source = Root | str | int
 
 
 class Findings:
-    def __init__(self, roots: list[Root], objects: dict[int, Any]) -> None:
+    def __init__(self, roots: list[Root], objects: dict[int, object]) -> None:
         """`objects` are those that the step can reach, by `id`."""
         self._roots, self._objects = roots, objects
         self._derived: list[tuple[_Source, View | None]] = []
@@ -74,7 +74,7 @@ class Findings:
 
     # Within the trace
 
-    def results(self, returned: Any, changes: list[Change], arranged: Arranged) -> Tensors:
+    def results(self, returned: object, changes: list[Change], arranged: Arranged) -> Tensors:
         """The outputs of the routine."""
         observer, self._has_backward = self._observer, bool(self._recorder.differentiated)
         self._drops_late = observer.drops_gradients_late
@@ -209,7 +209,7 @@ class Findings:
         if self._differentiable:
             routine, backward = split(routine, self._early, {NUMBERS, *(root.slot for root in written)})
         outputs = [slot for slot in routine.writes if slot.startswith(OUTPUT)]
-        at: dict[Any, int] = {each: i for i, each in enumerate([*roots, *outputs, *range(len(self._derived))])}
+        at: dict[object, int] = {each: i for i, each in enumerate([*roots, *outputs, *range(len(self._derived))])}
         others = {root.slot: root.tensor for root in roots if not root.is_input}
         if written and any(not sharing.is_uniform(others, group) for group in sharing.overlapping(others)):
             raise Untraceable("tensors of different dtypes share memory")
@@ -254,5 +254,5 @@ def _traits(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.requires_grad, tensor.grad if tensor.is_leaf else None, hooks, own, [tensor.grad_fn]
 
 
-def _reached(value: Any, objects: dict[int, Any]) -> dict[int, Any]:
+def _reached(value: object, objects: dict[int, object]) -> dict[int, object]:
     return {key: objects[key] for key in Snapshot({"": value}, code=False).objects if key in objects}

@@ -63,7 +63,7 @@ for _name in ("neg", "abs"):
     setattr(Computed, f"__{_name}__", functools.partialmethod(Computed._alone, getattr(operator, _name)))
 
 
-def _varies(value: Any) -> bool:
+def _varies(value: object) -> bool:
     return type(value) is Computed and value._varies()
 
 

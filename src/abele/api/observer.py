@@ -9,9 +9,10 @@ from torch import Tensor
 from abele.api.numbers import lifted
 from abele.capture.observer import Observer, Shortcuts, tensors_among
 from abele.capture.ways import Pass
+from abele.ir.trees import Args, Kwargs
 
 _FOR_EACH = "_foreach_"
-_ONE_AT_A_TIME: dict[str, Callable[..., Any]] = {
+_ONE_AT_A_TIME: dict[str, Callable[..., Tensor]] = {
     "norm": lambda x, ord=2, dtype=None: torch.linalg.vector_norm(x, ord, dtype=dtype),
     "pow": torch.pow,
     "maximum": Tensor.clamp_min,
@@ -51,7 +52,7 @@ class StepObserver(Observer):
         result = lifted(func, name, args, kwargs, self._call) if self.shortcuts.numbers else NotImplemented
         return self._call(func, args, kwargs) if result is NotImplemented else result
 
-    def _call(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _call(self, func: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
         return super().__torch_function__(func, (), args, kwargs)
 
     def _for_each(self, name: str, args: Any, kwargs: Any) -> list[Tensor] | None:
@@ -63,7 +64,7 @@ class StepObserver(Observer):
         if one is None or len(counts) != 1 or "scalars" in kwargs or tensors_among((), {"": kwargs.get("value")}):
             return None
 
-        def item(value: Any, index: int) -> Any:
+        def item(value: object, index: int) -> object:
             return value[index] if isinstance(value, list | tuple) else value
 
         with self:

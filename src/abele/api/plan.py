@@ -58,7 +58,7 @@ class Plan:
     #: The result and the value for each of the `places`, and the tensors and numbers in those.
     template: Any = None
     leaves: list[int] = field(default_factory=list)
-    whole: dict[int, Any] = field(default_factory=dict)
+    whole: dict[int, object] = field(default_factory=dict)
     #: One with no root lies within the call's values.
     places: list[Place] = field(default_factory=list)
     #: By root: what it is given as its `grad`, as its `data`, and as its `requires_grad`.
@@ -93,5 +93,5 @@ class Plan:
         return swapped(filled, _unboxed) if self.derived else filled
 
 
-def _unboxed(value: Any) -> Any:
+def _unboxed(value: object) -> object:
     return value.tensor if type(value) is Boxed else value

@@ -14,6 +14,7 @@ from abele.api.plan import NUMBERS, Plan
 from abele.capture import sharing
 from abele.ir.memory import copy_into
 from abele.ir.step import STATE
+from abele.ir.trees import Args, Kwargs
 from abele.runtime.single import SingleEngine, Stopped
 from abele.torch_compat.checks import gradient_of, memory_of, own_their_gradients, role_of, same_kinds
 from abele.torch_compat.modules import version_of
@@ -24,7 +25,7 @@ _address = Tensor.data_ptr
 
 class CallValues(NamedTuple):
     #: The arguments, and what the restless places hold.
-    values: list[Any]
+    values: list[object]
     roots: list[Tensor]
     numbers: list[float]
 
@@ -38,9 +39,7 @@ def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
 
 
 class BoundPlan:
-    def __init__(
-        self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any], settings: Mapping[str, Any], frozen: bool
-    ) -> None:
+    def __init__(self, plan: Plan, args: Args, kwargs: Kwargs, settings: Mapping[str, object], frozen: bool) -> None:
         """The call must find everything as the plan's trace did."""
         self.plan, self.settings, self.runs = plan, settings, 0
         #: Whether a call in eager PyTorch has borne the trace out.
@@ -130,7 +129,7 @@ class BoundPlan:
 
     # Whether a call fits
 
-    def takes(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallValues | None:
+    def takes(self, args: Args, kwargs: Kwargs) -> CallValues | None:
         """Whether all fits but perhaps the plan's assumptions."""
         plan = self.plan
         values = plan.signature.values(args, kwargs)
@@ -185,7 +184,7 @@ class BoundPlan:
         frozen = [name for name, index in self._state.items() if index not in self.plan.written]
         return SingleEngine(self.plan.routine, self._borrowed, self.settings, frozen)
 
-    def run(self, call: CallValues) -> Any:
+    def run(self, call: CallValues) -> object:
         """Raises `Stopped` with nothing changed."""
         plan, engine, roots = self.plan, self.engine or self.prepare(), call.roots
         reusers = self._reusers(roots)

@@ -25,6 +25,7 @@ from abele.capture.weights import Weight, standing_in, weights_of
 from abele.errors import Untraceable
 from abele.ir import Tensors, TensorSpec
 from abele.ir.step import INPUT, STATE
+from abele.ir.trees import Args, Kwargs
 from abele.torch_compat.checks import same_modes
 from abele.torch_compat.compiler import uncompiled
 from abele.torch_compat.generator import is_marked
@@ -46,9 +47,9 @@ class _Again(Untraceable):
 class Recording:
     def __init__(
         self,
-        function: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        function: Callable[..., object],
+        args: Args,
+        kwargs: Kwargs,
         restless: Restless,
         varying: Container[int | str],
         met: "weakref.WeakSet[torch.optim.Optimizer]",
@@ -258,7 +259,7 @@ class Recording:
             recorder.refuse(_Again(""))
 
     @contextlib.contextmanager
-    def _installed(self, values: list[Any]) -> Iterator[list[Change]]:
+    def _installed(self, values: list[object]) -> Iterator[list[Change]]:
         """Inside, the places have their stand-ins. Afterwards the list has those that were assigned to."""
         held, reassigned = (
             list(zip(self._places, values[len(values) - len(self._places) :], strict=True)),
@@ -337,7 +338,7 @@ def _meet(backend: str) -> None:
 def _refusing_logs() -> Iterator[None]:
     factory = logging.getLogRecordFactory()
 
-    def make(*args: Any, **kwargs: Any) -> logging.LogRecord:
+    def make(*args: object, **kwargs: object) -> logging.LogRecord:
         if (recorder := current_recorder()) and not str(args[0]).startswith("torch."):
             raise recorder.refuse(FirstRun("it writes to a log", user_line()))
         return factory(*args, **kwargs)

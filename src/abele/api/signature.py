@@ -13,6 +13,7 @@ from abele.api.world import is_data
 from abele.capture.places import ABSENT, Place
 from abele.capture.structure import Opaque, leaves_of, matching, swapped, tensors_in, with_tensors, without_values
 from abele.errors import Untraceable
+from abele.ir.trees import Args, Kwargs
 
 
 class Unread(Opaque):
@@ -21,11 +22,11 @@ class Unread(Opaque):
     def __init__(self, kind: type, on_read: Callable[[], None]) -> None:
         object.__setattr__(self, "held", (kind, on_read))
 
-    def __getattribute__(self, name: str) -> Any:
+    def __getattribute__(self, name: str) -> object:
         return object.__getattribute__(self, "held")[0] if name == "__class__" else _read(self)
 
 
-def _read(probe: Unread, *_: Any, **__: Any) -> Any:
+def _read(probe: Unread, *_: object, **__: object) -> object:
     object.__getattribute__(probe, "held")[1]()
     raise Untraceable("it reads a value that keeps changing")
 
@@ -39,7 +40,7 @@ def unread_name(position: int) -> str:
     return f"Unread{position}_"
 
 
-def is_plain_number(value: Any) -> bool:
+def is_plain_number(value: object) -> bool:
     return isinstance(value, float) or (type(value) is int and abs(value) < EXACT)
 
 
@@ -47,20 +48,20 @@ def numbers_in(value: Any) -> list[Any]:
     return _without_numbers(value)[1]
 
 
-def _without_numbers(value: Any) -> tuple[Any, list[Any]]:
+def _without_numbers(value: object) -> tuple[object, list[object]]:
     """A copy that has each number's type in its place, and those numbers."""
-    found: list[Any] = []
+    found: list[object] = []
     return swapped(value, lambda x: found.append(x) or _KINDS[isinstance(x, float)] if is_plain_number(x) else x), found  # type: ignore[func-returns-value]
 
 
 _KINDS = (Opaque(), Opaque())
 
 
-def objects_in(value: Any) -> list[Any]:
+def objects_in(value: object) -> list[object]:
     """What a step is given as it is: objects that hold no tensor, and those that hold a part of a model."""
-    found: list[Any] = []
+    found: list[object] = []
 
-    def look(item: Any) -> Any:
+    def look(item: object) -> object:
         if not isinstance(item, Tensor | list | tuple | dict):
             parts = leaves_of(item)
             is_whole = any(isinstance(part, torch.nn.Module | torch.nn.Parameter) for part in parts)
@@ -82,14 +83,14 @@ class Signature:
         count: int,
         keywords: Sequence[str],
         places: Sequence[Place],
-        values: Sequence[Any],
+        values: Sequence[object],
         varying: Container[int],
         unread: Container[int],
     ) -> None:
         """`values` are the arguments, and then what the places hold. The containers have positions among them."""
         self.count, self.keywords, self.places = count, tuple(keywords), places
         self._getters = [_getter(place) for place in places]
-        self._parts: list[tuple[int, Any, int]] = []
+        self._parts: list[tuple[int, object, int]] = []
         self._whole = {
             id(each): each for i, value in enumerate(values) if i not in unread for each in objects_in(value)
         }
@@ -110,7 +111,7 @@ class Signature:
         #: Whether objects must be the same ones, not only equal.
         self.needs_identity = False
 
-    def values(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | None:
+    def values(self, args: Args, kwargs: Kwargs) -> list[object] | None:
         if len(args) != self.count or tuple(kwargs) != self.keywords:
             return None
         return [*args, *kwargs.values(), *[get() for get in self._getters]]
@@ -142,14 +143,14 @@ class Signature:
                 return None
         return tensors, numbers
 
-    def _has_the_objects(self, value: Any) -> bool:
+    def _has_the_objects(self, value: object) -> bool:
         return not self.needs_identity or all(id(each) in self._whole or each in _KINDS for each in objects_in(value))
 
     def filled(
-        self, values: list[Any], tensors: Iterator[Tensor], numbers: Iterator[Any], on_read: Callable[[int], None]
-    ) -> list[Any]:
+        self, values: list[object], tensors: Iterator[Tensor], numbers: Iterator[object], on_read: Callable[[int], None]
+    ) -> list[object]:
         """The values for a trace. Containers, and objects that hold tensors, are copies."""
-        filled: list[Any] = []
+        filled: list[object] = []
         for position, (value, (kind, _, _)) in enumerate(zip(values, self._parts, strict=True)):
             if kind == _UNREAD:
                 probe = type(unread_name(position), (Unread,), {})
@@ -161,5 +162,5 @@ class Signature:
         return filled
 
 
-def _getter(place: Place) -> Callable[[], Any]:
+def _getter(place: Place) -> Callable[[], object]:
     return functools.partial(place.root.get, place.path[0][1], ABSENT) if type(place.root) is dict else place.get

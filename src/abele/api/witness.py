@@ -3,7 +3,6 @@
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,7 +44,7 @@ class Witness:
         }
         self._old_gradients = {index: roots[index].grad for index in plan.watched}
 
-    def _foretold(self, nudge: float) -> tuple[Tensors, Any, Tensor]:
+    def _foretold(self, nudge: float) -> tuple[Tensors, object, Tensor]:
         plan, roots, backward = self.plan, self._nudged(nudge) if nudge else self._start, self.program.backward
         slots = dict(zip(plan.slots, roots, strict=True)) | {
             NUMBERS: torch.tensor(self.call.numbers, dtype=torch.float64)
@@ -88,7 +87,7 @@ class Witness:
                 nudged[index] = (t * torch.randn(t.shape, generator=generator).mul_(size).add_(1)).to(t.dtype)
         return nudged
 
-    def check(self, returned: Any, on_second_order: Callable[[], None]) -> None:
+    def check(self, returned: object, on_second_order: Callable[[], None]) -> None:
         """After the call. Raises `Disagreement`."""
         plan, roots = self.plan, self.call.roots
         held = [(p._replace(root=self.call.values) if p.root is None else p).get() for p in plan.places]
@@ -161,7 +160,7 @@ class Witness:
         return found
 
 
-def _with_floats(value: Any) -> Any:
+def _with_floats(value: object) -> object:
     """Floats are compared as tensors are."""
     return swapped(value, lambda x: torch.tensor(x, dtype=torch.float64) if isinstance(x, float) else x)
 

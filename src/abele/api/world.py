@@ -37,7 +37,7 @@ def pinned(change: Change) -> Place:
     return Place(change.owner, change.place.path[-1:], change.place.label)
 
 
-def is_data(value: Any) -> bool:
+def is_data(value: object) -> bool:
     """Whether it is numbers, text, arrays and tensors, but no part of a model."""
     if isinstance(value, dict) and any(isinstance(key, Tensor) for key in value):
         return False
@@ -45,7 +45,7 @@ def is_data(value: Any) -> bool:
     return all(isinstance(x, kinds) and not isinstance(x, torch.nn.Parameter) for x in leaves_of(value))
 
 
-def _is_an_object(value: Any) -> bool:
+def _is_an_object(value: object) -> bool:
     """One that a step may never look at, as a model's trainer is."""
     return (
         not isinstance(value, (*_CONTAINERS, torch.optim.Optimizer))
@@ -75,7 +75,7 @@ def _are_same(old: Any, new: Any) -> bool:
     return len(old) == len(new) and all(map(_is_same, old, new))
 
 
-def _is_same(old: Any, new: Any) -> bool:
+def _is_same(old: object, new: object) -> bool:
     if old is new or type(old) is not type(new):
         return old is new
     return _are_same(old, new) if isinstance(old, tuple) else type(old) in _VALUES and old == new
@@ -109,7 +109,9 @@ class Restless:
         return place
 
     @contextlib.contextmanager
-    def blanked(self, roots: dict[str, Any], inputs: list[Tensor]) -> Iterator[tuple[Snapshot, list[Place], list[Any]]]:
+    def blanked(
+        self, roots: dict[str, object], inputs: list[Tensor]
+    ) -> Iterator[tuple[Snapshot, list[Place], list[object]]]:
         """Inside, the places hold None. Gives a record of the rest, with those that can be reached and their values."""
         self._foresee(_snapshot(roots, inputs))
         taken = [(place, value) for place in self._places.values() if self._takes(place, value := place.get())]
@@ -127,7 +129,7 @@ class Restless:
             for place, value in taken:
                 place.set(value)
 
-    def _takes(self, place: Place, value: Any) -> bool:
+    def _takes(self, place: Place, value: object) -> bool:
         key = key_of(place)
         if key in self.streams and key in self.read and not _is_a_switch(value):
             raise Untraceable(f"it uses {place.label}, which is an iterator, a file or the like")
@@ -153,7 +155,7 @@ class Restless:
                     self.streams.add(key_of(found))
 
 
-def _is_a_switch(value: Any) -> bool:
+def _is_a_switch(value: object) -> bool:
     """Code tells these apart by identity, which nothing can stand in for."""
     return value is None or value is ABSENT or type(value) is bool
 
@@ -169,14 +171,14 @@ def _is_bulk(value: Any) -> bool:
     return isinstance(value, np.ndarray) or (type(value) in _CONTAINERS and len(value) > _LONGEST)
 
 
-def is_stream(value: Any, recorded: Container[int]) -> bool:
+def is_stream(value: object, recorded: Container[int]) -> bool:
     """That includes a library's object with a lock or a thread, such as a writer of logs, which is not `recorded`."""
     if issubclass(type(value), _STREAMS):
         return True
     return id(value) not in recorded and not callable(value) and bool(attributes_of(value))
 
 
-def _snapshot(roots: dict[str, Any], inputs: list[Tensor]) -> Snapshot:
+def _snapshot(roots: dict[str, object], inputs: list[Tensor]) -> Snapshot:
     snapshot = Snapshot(roots | {"torch's hooks": tuple(global_hooks())})
     for tensor, place in [*snapshot.tensors.values(), *((tensor, None) for tensor in inputs)]:
         attributes = vars(tensor) if place else None

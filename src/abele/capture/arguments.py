@@ -3,21 +3,21 @@
 import copy
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 
 from abele.capture.structure import Mismatch, leaves_of, match, match_keys, tensors_in, with_tensors
+from abele.ir.trees import Kwargs
 
 
 @dataclass
 class Arguments:
     """One call's arguments, with defaults filled in, in the order of `forward`'s parameters."""
 
-    args: list[Any]
+    args: list[object]
     arg_names: list[str]
-    kwargs: dict[str, Any]
+    kwargs: Kwargs
     #: How many the caller gave by position, and which by name.
     positional: int
     keywords: tuple[str, ...]
@@ -25,13 +25,13 @@ class Arguments:
     def tensors(self) -> list[torch.Tensor]:
         return tensors_in((self.args, self.kwargs))
 
-    def named(self) -> dict[str, Any]:
+    def named(self) -> dict[str, object]:
         return dict(zip(self.arg_names, self.args, strict=True)) | self.kwargs
 
     def is_nested(self) -> bool:
         return any(not isinstance(value, torch.Tensor) and tensors_in(value) for value in self.named().values())
 
-    def objects(self) -> list[Any]:
+    def objects(self) -> list[object]:
         """What the forward pass is given as it is: modules, functions, and objects that hold no tensor."""
         return [leaf for leaf in leaves_of((self.args, self.kwargs)) if not isinstance(leaf, torch.Tensor)]
 
@@ -45,7 +45,7 @@ class Arguments:
         record.args = [copy.copy(value) if isinstance(value, np.ndarray) else value for value in record.args]
         return record
 
-    def call(self, function: Callable[..., Any]) -> Any:
+    def call(self, function: Callable[..., object]) -> object:
         """Pass the arguments as the caller did, since decorators and hooks can tell. Default tensors go by name."""
         named = dict(zip(self.arg_names[self.positional :], self.args[self.positional :], strict=True)) | self.kwargs
         passed = {name: value for name, value in named.items() if name in self.keywords or tensors_in(value)}

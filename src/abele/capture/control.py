@@ -13,7 +13,7 @@ from abele.trace.draws import Region
 Body = Callable[..., Any]
 
 
-def _cond(as_region: bool, predicate: Any, then: Body, otherwise: Body, operands: Sequence[Any]) -> Any:
+def _cond(as_region: bool, predicate: object, then: Body, otherwise: Body, operands: Sequence[object]) -> object:
     if not as_region:
         taken = 0 if predicate else 1
         with Region().body(taken):
@@ -51,7 +51,7 @@ def _while_loop(as_region: bool, goes_on: Body, body: Body, carried: Sequence[An
 
 
 #: By the op's name. Each takes whether to make a region, and the op's arguments.
-HIGHER_ORDER: dict[str, Callable[..., Any]] = {
+HIGHER_ORDER: dict[str, Callable[..., object]] = {
     "cond": _cond,
     "while_loop": _while_loop,
     "flex_attention": lambda _, *args, **kwargs: dense_flex_attention(*args, **kwargs),

@@ -97,10 +97,10 @@ class Capture:
         #: While it is traced, the record of what it can reach.
         self.snapshot: Snapshot | None = None
         #: What the module last returned. Only its structure matters.
-        self.result: Any = None
+        self.result: object = None
         self.result_count = 0
         #: The places within the arguments that it assigned to, and likewise with what.
-        self.rebound: list[tuple[Place, Any]] = []
+        self.rebound: list[tuple[Place, object]] = []
         #: The state that the host owns between calls, and sees each change of.
         self.synced: set[str] = set()
         self.device = torch.device("cpu")

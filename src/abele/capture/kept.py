@@ -1,7 +1,7 @@
 """What a forward pass keeps beside its weights. It belongs to the host, which may read or change it between calls."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -21,13 +21,13 @@ class Kept(NamedTuple):
 
     place: Place
     #: What a run leaves there, and by `id` the objects in that which were there before.
-    template: Any
-    whole: dict[int, Any]
+    template: object
+    whole: dict[int, object]
     #: Each tensor in it is state, an output, or one of the `fixed`.
     names: list[str]
     fixed: Tensors
     #: What was there before the first run, if a run that finds that starts afresh.
-    first: list[Any] | None
+    first: list[object] | None
 
 
 class Host:
@@ -41,8 +41,8 @@ class Host:
         #: If runs read what is kept: gives the values that the first run starts from.
         self.initial: Callable[[], Tensors] | None = None
         self._mirrored = capture.given.mirrored
-        self._before: dict[str, Any] = {}
-        self._users_before: dict[str, Any] = {}
+        self._before: dict[str, object] = {}
+        self._users_before: dict[str, object] = {}
         self._arguments: Snapshot | None = None
         self._users_on_gpu: list[torch.Tensor] = []
 
@@ -78,7 +78,7 @@ class Host:
         self._before = dict(self._ours)
         return changed
 
-    def _copy(self, source: dict[str, Any], target: dict[str, Any]) -> bool:
+    def _copy(self, source: dict[str, object], target: dict[str, object]) -> bool:
         stale = [key for key in self._mirrored if source.get(key, ABSENT) is not target.get(key, ABSENT)]
         for key in stale:
             target.update({key: source[key]}) if key in source else target.pop(key)
@@ -191,7 +191,7 @@ class Host:
         move_to_host(self._reached(), [*state, *self._users_on_gpu])
 
 
-def _is_as(first: Any, now: Any) -> bool:
+def _is_as(first: object, now: object) -> bool:
     """Whether `now` is as `first`, in the values of those tensors that have any too."""
     if (found := matching(first, now)) is None:
         return False

@@ -5,13 +5,12 @@ run left it, and the two graphs are compared.
 """
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 from torch import fx
 
 from abele.capture.kept import Kept
-from abele.capture.places import DRAWS, Snapshot, watching
+from abele.capture.places import DRAWS, Access, Snapshot, watching
 from abele.capture.structure import matching, tensors_in, with_tensors, without_values
 from abele.capture.tracing import Left, Run, Tracing
 from abele.capture.weights import Weight
@@ -109,11 +108,11 @@ class LaterRuns:
         return _finished(first, {OUTPUT + KEPT + name: node for name, node in outputs.items()})
 
     def _compare_places(
-        self, left: list[Left], later: Snapshot, lines: dict[Any, str]
-    ) -> tuple[Tensors, dict[Any, tuple[str, str]]]:
+        self, left: list[Left], later: Snapshot, lines: dict[object, str]
+    ) -> tuple[Tensors, dict[object, tuple[str, str]]]:
         """The tensors in the places that differ by nothing else, and the line and the label of each other place."""
         ends: Tensors = {}
-        moved: dict[Any, tuple[str, str]] = {}
+        moved: dict[object, tuple[str, str]] = {}
         for index, (change, value, tensors, _) in enumerate(left):
             found = None if change.place.path[-1][0] is DRAWS else matching(value, change.place.get())
             if found is not None and len(found) == len(tensors):
@@ -151,10 +150,10 @@ class LaterRuns:
         first: Run,
         second: Run,
         left: list[Left],
-        moved: dict[Any, tuple[str, str]],
+        moved: dict[object, tuple[str, str]],
         starts: dict[str, fx.Node],
         last: dict[str, fx.Node],
-        lines: dict[Any, str],
+        lines: dict[object, str],
     ) -> MicroStep:
         """The second run's graph, with the world as it was before the first."""
         for line, label in moved.values():
@@ -198,7 +197,7 @@ class LaterRuns:
             atoms = {key: whole[key] for key in Snapshot({"": value}, code=False).objects if key in whole}
             self.host.kept.append(Kept(place, without_values(value, whole), atoms, list(tensors), fixed, first))
 
-    def _warn_of_python(self, first: Run, moved: dict[Any, tuple[str, str]], lines: dict[Any, str]) -> None:
+    def _warn_of_python(self, first: Run, moved: dict[object, tuple[str, str]], lines: dict[object, str]) -> None:
         if first.surroundings.seeded:
             outcome = "and draws new numbers on every run. Seed the model before it is compiled."
             self.tracing.happens_once("seed", lines.get("seed", ""), "this seeds torch's generator", outcome)
@@ -215,8 +214,8 @@ def _changing(label: str) -> str:
     return f"it keeps tensors between runs, and also changes {label} in a way that a graph cannot follow"
 
 
-def _probes(left: list[Left]) -> dict[Any, Any]:
-    probes: dict[Any, Any] = {"seed": (DRAWS, is_marked)}
+def _probes(left: list[Left]) -> dict[object, tuple[Access, Callable[[], object]]]:
+    probes: dict[object, tuple[Access, Callable[[], object]]] = {"seed": (DRAWS, is_marked)}
     return probes | {
         index: (entry.change.place.path[-1][0], entry.change.place.get) for index, entry in enumerate(left)
     }

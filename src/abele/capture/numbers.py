@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from abele.capture.structure import Opaque
+from abele.ir.trees import Args, Kwargs
 from abele.torch_compat.modes import no_function_modes
 from abele.trace.recorder import Recorder
 
@@ -30,7 +31,7 @@ class Number(Opaque):
     def __class__(self) -> type:
         return float if self._tensor.is_floating_point() else int
 
-    def _value(self) -> Any:
+    def _value(self) -> object:
         if self._known is None:
             with no_function_modes():
                 self._known = self._recorder.read(self._tensor)
@@ -56,7 +57,9 @@ class Number(Opaque):
         return numpy.asarray(self._value(), dtype)
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, function: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         args, kwargs = plain((args, kwargs or {}))
         return function(*args, **kwargs)
 
@@ -76,8 +79,8 @@ def plain(value: Any) -> Any:
     return type(value)(map(plain, value)) if type(value) in (list, tuple) else value
 
 
-def _forward(name: str, function: Callable[..., Any], is_reflected: bool = False) -> None:
-    def method(self: Number, *others: Any) -> Any:
+def _forward(name: str, function: Callable[..., object], is_reflected: bool = False) -> None:
+    def method(self: Number, *others: object) -> object:
         operands = plain((self, *others))
         return function(*operands[:: -1 if is_reflected else 1])
 

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,7 @@ from abele.capture.control import HIGHER_ORDER
 from abele.capture.numbers import Number, plain
 from abele.capture.ways import Pass
 from abele.errors import NeedsValue, Untraceable
+from abele.ir.trees import Args, Kwargs
 from abele.torch_compat.autograd import in_a_transform, is_transformed
 from abele.torch_compat.compiler import higher_order_name
 from abele.torch_compat.fake import is_fake, reads_memory
@@ -73,7 +74,9 @@ class Observer(TorchFunctionMode):
             raise error
         return self._reads_layout or bool(changed)
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         kwargs = kwargs or {}
         if self.around.is_on_host():
             return func(*args, **kwargs)
@@ -119,7 +122,7 @@ class Observer(TorchFunctionMode):
         is_number = is_fake(tensor) and tensor.numel() == 1 and tensor.dtype != torch.bool and not tensor.is_complex()
         return self.shortcuts.allowed and is_number and not recorder.frame.nested and recorder.value(tensor) is None
 
-    def _higher_order(self, op: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _higher_order(self, op: str, func: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
         if op not in HIGHER_ORDER:
             try:
                 return func(*args, **kwargs)
@@ -148,7 +151,7 @@ class Observer(TorchFunctionMode):
         return result
 
 
-def tensors_among(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+def tensors_among(args: Sequence[object], kwargs: Kwargs) -> list[Tensor]:
     """The tensors that a torch function is given, alone or in a list."""
     found = []
     for argument in (*args, *kwargs.values()):

@@ -46,26 +46,26 @@ class Access(NamedTuple):
     remove: Callable[[Any, Any], Any] = delattr
 
 
-def _set_attribute(owner: Any, name: str, value: Any) -> None:
+def _set_attribute(owner: object, name: str, value: object) -> None:
     (setattr if isinstance(owner, type) else set_attribute)(owner, name, value)
 
 
-def _remove_attribute(owner: Any, name: str) -> None:
+def _remove_attribute(owner: object, name: str) -> None:
     (type if isinstance(owner, type) else object).__delattr__(owner, name)
 
 
-def _attributes(owner: Any) -> Mapping[str, Any]:
+def _attributes(owner: object) -> Mapping[str, object]:
     return vars(owner) if issubclass(type(owner), type | types.FunctionType) else attributes_of(owner)
 
 
-def _cell(cell: types.CellType) -> Mapping[str, Any]:
+def _cell(cell: types.CellType) -> Mapping[str, object]:
     try:
         return {"cell_contents": cell.cell_contents}
     except ValueError:
         return {}
 
 
-def _base(container: Any) -> Any:
+def _base(container: object) -> object:
     own = type(container)
     return own if own in _CONTAINERS else next((kind for kind in _CONTAINERS if issubclass(own, kind)), None)
 
@@ -75,15 +75,15 @@ def _plainly(method: str, container: Any, *args: Any) -> Any:
     return getattr(_base(container), method)(container, *args)
 
 
-def _items(table: Any) -> Mapping[Any, Any]:
+def _items(table: object) -> Mapping[object, object]:
     return table if type(table) is dict else dict(_plainly("items", table)) if issubclass(type(table), dict) else {}
 
 
-def _indexed(items: Any) -> Mapping[int, Any]:
+def _indexed(items: object) -> Mapping[int, object]:
     return dict(enumerate(_plainly("__iter__", items))) if _base(items) else {}
 
 
-def _refill(container: Any, _: None, items: list[Any]) -> None:
+def _refill(container: object, _: None, items: list[object]) -> None:
     _plainly("clear", container)
     _plainly("update" if isinstance(container, set) else "extend", container, items)
 
@@ -115,7 +115,7 @@ _INDEX = Access(_indexed, operator.setitem)
 class Place(NamedTuple):
     """Where a value is held, as a path from an object that stays. It leads through whatever is there when asked."""
 
-    root: Any
+    root: object
     path: tuple[tuple[Access, Any], ...]
     label: str
 
@@ -129,11 +129,11 @@ class Place(NamedTuple):
         access, key = self.path[-1]
         return plain(access.table(self.owner()).get(key, ABSENT))
 
-    def set(self, value: Any) -> None:
+    def set(self, value: object) -> None:
         if (owner := self.owner()) is not ABSENT:
             _put(owner, *self.path[-1], value)
 
-    def step(self, access: Access, key: Any) -> "Place":
+    def step(self, access: Access, key: object) -> "Place":
         hidden = key is None or (access is ATTRIBUTES and key in (*TABLES.values(), "_modules")) or access is CELL
         text = str(key) if type(key) in (str, int) else "..."
         return Place(
@@ -141,7 +141,7 @@ class Place(NamedTuple):
         )
 
 
-def _put(owner: Any, access: Access, key: Any, value: Any) -> None:
+def _put(owner: object, access: Access, key: object, value: object) -> None:
     if value is not ABSENT:
         access.put(owner, key, value)
     elif key in access.table(owner):
@@ -185,13 +185,13 @@ class Table(NamedTuple):
         return found
 
 
-def _is_equal(access: Access, old: Any, new: Any) -> bool:
+def _is_equal(access: Access, old: object, new: object) -> bool:
     if access is DRAWS or (found := matching(old, new)) is None:
         return False
     return not found or identical(CONTENTS, found, tensors_in(old))
 
 
-def identical(access: Access, one: Any, other: Any) -> bool:
+def identical(access: Access, one: object, other: object) -> bool:
     if access is CONTENTS and type(one) is type(other) is list:
         return len(one) == len(other) and all(map(operator.is_, one, other))
     return one is other or (access is DRAWS and pickle.dumps(one) == pickle.dumps(other))
@@ -211,11 +211,11 @@ def _globals_in(code: types.CodeType) -> frozenset[str]:
     )
 
 
-def _package(module: Any) -> str:
+def _package(module: object) -> str:
     return str(module).partition(".")[0]
 
 
-def is_installed(module: Any) -> bool:
+def is_installed(module: object) -> bool:
     """Whether the module of this name is a library's."""
     return _is_installed(_package(module))
 
@@ -240,30 +240,30 @@ class Snapshot:
     """
 
     @collector_paused()
-    def __init__(self, roots: Mapping[str, Any], code: bool = True) -> None:
+    def __init__(self, roots: Mapping[str, object], code: bool = True) -> None:
         self.tensors: dict[int, tuple[torch.Tensor, Place]] = {}
         #: The objects that can change without becoming other objects. They are held, so that the ids stay theirs.
-        self.objects: dict[int, Any] = {}
+        self.objects: dict[int, object] = {}
         self.tables: list[Table] = []
         self.excused: set[Any] = set()
         self._code, self._names = code, {"forward", "__call__"}
         self._packages: set[str] = set()
-        self._unnamed: dict[str, list[tuple[Any, Place]]] = {}
+        self._unnamed: dict[str, list[tuple[object, Place]]] = {}
         self._pending = collections.deque((root, Place(root, (), label)) for label, root in roots.items())
         if code:
             self._start("the state of `random`", random._inst)  # type: ignore[attr-defined]
             self._start("the state of `numpy.random`", np.random.get_bit_generator())  # type: ignore[attr-defined]
         self.extend("", ())
 
-    def extend(self, label: str, root: Any) -> None:
+    def extend(self, label: str, root: object) -> None:
         self._start(label, root)
         while self._pending:
             self._visit(*self._pending.popleft())
 
-    def _is_followed(self, module: Any) -> bool:
+    def _is_followed(self, module: object) -> bool:
         return _package(module) in self._packages or not is_installed(module)
 
-    def _start(self, label: str, root: Any) -> None:
+    def _start(self, label: str, root: object) -> None:
         self._pending.append((root, Place(root, (), label)))
 
     def _visit(self, value: Any, place: Place) -> None:
@@ -296,7 +296,7 @@ class Snapshot:
             if has_attributes(kind):  # type: ignore[arg-type]
                 self._visit_object(value, place)
 
-    def _visit_object(self, value: Any, place: Place) -> None:
+    def _visit_object(self, value: object, place: Place) -> None:
         kind = type(value)
         if issubclass(kind, torch.nn.Module):
             self._packages |= {_package(base.__module__) for base in kind.__mro__} - {"torch", "builtins", "abele"}
@@ -338,7 +338,7 @@ class Snapshot:
         self._names |= names
 
     def _record(
-        self, place: Place, owner: Any, access: Access, keys: Iterable[Any] | None = None, by_name: bool = False
+        self, place: Place, owner: object, access: Access, keys: Iterable[object] | None = None, by_name: bool = False
     ) -> None:
         table = _copy(owner, access, keys)
         self.tables.append(Table(place, owner, access, table, keys))
@@ -368,7 +368,7 @@ class Snapshot:
     def changes(self) -> list[Change]:
         return [change for key, change in self.differences().items() if key not in self.excused]
 
-    def differences(self) -> dict[Any, Change]:
+    def differences(self) -> dict[object, Change]:
         return {key: change for table in self.tables for key, change in table.differences().items()}
 
     def restore(self) -> None:
@@ -398,10 +398,10 @@ def _copy(owner: Any, access: Access, keys: Iterable[Any] | None) -> dict[Any, A
 
 
 @contextlib.contextmanager
-def watching(probes: Mapping[Any, tuple[Access, Callable[[], Any]]]) -> Iterator[dict[Any, str]]:
+def watching(probes: Mapping[object, tuple[Access, Callable[[], object]]]) -> Iterator[dict[object, str]]:
     """Gives, for each probe whose value changes inside, the line of the user's that changed it."""
-    lines: dict[Any, str] = {}
-    values: dict[Any, Any] = {}
+    lines: dict[object, str] = {}
+    values: dict[object, object] = {}
     last = [""]
 
     def on_line(frame: types.FrameType, event: str, _: Any) -> Any:

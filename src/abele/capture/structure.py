@@ -34,7 +34,7 @@ class Parser(NamedTuple):
 PARSERS: dict[type, Parser] = {}
 
 
-def registered_for(value: Any, table: Mapping[type, _Entry]) -> _Entry | None:
+def registered_for(value: object, table: Mapping[type, _Entry]) -> _Entry | None:
     if not table:
         return None
     inherited = (entry for kind, entry in table.items() if isinstance(value, kind))
@@ -60,7 +60,7 @@ def has_attributes(kind: type) -> bool:
     return kind in _HOLDERS or not (standard or issubclass(kind, type | types.ModuleType | enum.Enum | torch.Tensor))
 
 
-def attributes_of(value: Any) -> dict[str, Any]:
+def attributes_of(value: object) -> dict[str, object]:
     """An object's own attributes, in slots too. Objects of Python's library, such as loggers, count as having none."""
     kind: type = type(value)
     if kind in _PLAIN or not has_attributes(kind):
@@ -73,7 +73,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
     return own | {name: getattr(value, name) for name in slots if hasattr(value, name)} if slots else own
 
 
-def set_attribute(value: Any, name: str, item: Any) -> None:
+def set_attribute(value: object, name: str, item: object) -> None:
     """Set what `attributes_of` gives, whatever the class does on assignment."""
     if name in copyreg._slotnames(type(value)):  # type: ignore[attr-defined]
         object.__setattr__(value, name, item)
@@ -81,12 +81,12 @@ def set_attribute(value: Any, name: str, item: Any) -> None:
         vars(value)[name] = item
 
 
-def _is_code(value: Any) -> bool:
+def _is_code(value: object) -> bool:
     """A graph's `Data` can be called, but is a collection."""
     return isinstance(value, torch.nn.Module) or callable(value) and not isinstance(value, Collection)
 
 
-def tensors_in(value: Any, whole: Container[int] = ()) -> list[torch.Tensor]:
+def tensors_in(value: object, whole: Container[int] = ()) -> list[torch.Tensor]:
     """The tensors in containers, registered types and the attributes of objects, depth first.
 
     Modules and other callables are not looked into, nor are the objects whose `id` is in `whole`.
@@ -94,14 +94,14 @@ def tensors_in(value: Any, whole: Container[int] = ()) -> list[torch.Tensor]:
     return [leaf for leaf in leaves_of(value, whole) if isinstance(leaf, torch.Tensor)]
 
 
-def leaves_of(value: Any, whole: Container[int] = ()) -> list[Any]:
+def leaves_of(value: object, whole: Container[int] = ()) -> list[object]:
     """Those tensors, and the objects that hold none."""
-    found: list[Any] = []
+    found: list[object] = []
     _collect(value, whole, found, set(), True)
     return found
 
 
-def _collect(value: Any, whole: Container[int], found: list[Any], seen: set[int], outermost: bool) -> None:
+def _collect(value: object, whole: Container[int], found: list[object], seen: set[int], outermost: bool) -> None:
     """Within one object, whose parts may refer to each other in any way, each other object counts once."""
     if isinstance(value, torch.Tensor):
         found.append(value)
@@ -145,7 +145,7 @@ def _fill(value: Any, tensors: Iterator[Any], whole: Container[int], seen: dict[
         return filled
     if isinstance(value, weakref.ref) and seen.get(id(value()), value()) is not value():
         return weakref.ref(seen[id(value())])
-    seen, found = dict(seen) if outermost else seen, list[Any]()
+    seen, found = dict(seen) if outermost else seen, list[object]()
     _collect(value, whole, found, set(seen), False)
     filled = seen[id(value)] = value if not found or found[0] is value else copy.copy(value)
     for name, item in attributes_of(value).items() if filled is not value else ():
@@ -174,7 +174,7 @@ def _like(container: Any, items: list[Any]) -> Any:
     return type(container)(*items) if hasattr(container, "_make") else type(container)(items)
 
 
-def without_values(value: Any, whole: Container[int] = ()) -> Any:
+def without_values(value: object, whole: Container[int] = ()) -> object:
     """A copy whose tensors have only their shapes and dtypes."""
     specs = [(tensor.shape, tensor.dtype) for tensor in tensors_in(value, whole)]
     with untraced():
@@ -186,7 +186,7 @@ class Mismatch(Exception):
     """Two values differ by more than the contents of their tensors."""
 
     @classmethod
-    def of(cls, what: str, name: str, first: Any, now: Any) -> "Mismatch":
+    def of(cls, what: str, name: str, first: object, now: object) -> "Mismatch":
         return cls(f"{what} mismatch for {name}: expected {first} but got {now}.")
 
 
@@ -229,7 +229,7 @@ def match(name: str, first: Any, now: Any, found: list[torch.Tensor], seen: dict
         raise Mismatch.of("Value", name, first, now)
 
 
-def _compared_attributes(value: Any) -> dict[str, Any]:
+def _compared_attributes(value: object) -> dict[str, object]:
     """What a mapping privately keeps beside its items, such as a tokenizer's offsets, is no part of its value."""
     if not isinstance(value, Mapping):
         return attributes_of(value) if dataclasses.is_dataclass(value) or tensors_in(value) else {}
@@ -249,7 +249,7 @@ def match_keys(name: str, first: Mapping[Any, Any], now: Mapping[Any, Any]) -> N
         raise Mismatch(f"Keys mismatch for {name}: {' '.join(parts)}")
 
 
-def matching(first: Any, now: Any) -> list[torch.Tensor] | None:
+def matching(first: object, now: object) -> list[torch.Tensor] | None:
     """The tensors of `now` in the order of those of `first`, unless the two differ in more."""
     found: list[torch.Tensor] = []
     try:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from abele.capture.arguments import Arguments
 from abele.ir import Result, Tensors
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ class Pass:
         """Make a call of the pass to a torch function."""
         return function(*args, **kwargs)
 
-    def returned(self, result: Any) -> Any:
+    def returned(self, result: object) -> object:
         """What the caller is to get for the module's result."""
         return result
 
@@ -50,7 +51,7 @@ class Ways:
     def compiling(self) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def begin(self, capture: "Capture", arguments: Any, weights: Tensors, inputs: list[Tensor]) -> Pass:
+    def begin(self, capture: "Capture", arguments: Arguments, weights: Tensors, inputs: list[Tensor]) -> Pass:
         return Pass()
 
     def twin(self) -> "Ways":

@@ -77,7 +77,7 @@ class _Within:
     def __getitem__(self, part: str) -> Any:
         return vars(self._table[self._key])[part]
 
-    def __setitem__(self, part: str, value: Any) -> None:
+    def __setitem__(self, part: str, value: object) -> None:
         vars(self._table[self._key])[part] = value
 
     def __contains__(self, part: str) -> bool:
@@ -103,14 +103,14 @@ class _Table(MutableMapping[str, Any]):
     """A module's table of parameters or buffers while passes run. Each pass sees its stand-ins there, and other
     threads see the module's own tensors."""
 
-    def __init__(self, own: dict[str, Any]) -> None:
+    def __init__(self, own: dict[str, object]) -> None:
         self.own, self.passes = own, 0
 
     def __getitem__(self, key: str) -> Any:
         value, swaps = self.own[key], _swaps.get()
         return swaps[0].get(id(value), value) if swaps else value
 
-    def __setitem__(self, key: str, value: Any) -> None:
+    def __setitem__(self, key: str, value: object) -> None:
         swaps = _swaps.get()
         self.own[key] = swaps[1].get(id(value), value) if swaps else value
 
@@ -129,7 +129,7 @@ class _Table(MutableMapping[str, Any]):
     def copy(self) -> dict[str, Any]:
         return dict(self)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return OrderedDict, (list(self.items()),)
 
 

@@ -211,7 +211,7 @@ class Witness:
             line = node.meta.get("line", "") if node else ""
             raise Disagreement(f"its trace differs from eager PyTorch: {_describe(slot)} {how}", line)
 
-    def _compare_structures(self, result: Any) -> None:
+    def _compare_structures(self, result: object) -> None:
         results, blank = (self.tracing.capture.result, result), itertools.repeat(torch.empty(()))
         if not all(isinstance(leaf, Tensor) for leaf in leaves_of(results)):
             return  # Other objects need not be equal to their like.

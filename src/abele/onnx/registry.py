@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import onnx.defs
 
@@ -32,7 +32,7 @@ class Unknown(Verbatim):
 
 @dataclass(frozen=True)
 class Rule:
-    run: Callable[..., Any]
+    run: Callable[..., object]
     since: int
     #: The names of the inputs, in order. An older opset may give the same thing as an attribute.
     inputs: tuple[str, ...]

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from abele.ir import Routine, constant
-from abele.ir.trees import leaves, map_leaves
+from abele.ir.trees import Args, Kwargs, leaves, map_leaves
 from abele.torch_compat.fake import storage_id
 from abele.torch_compat.kernel_choice import FLATTENS_WEIGHTS, without_cudnn
 from abele.torch_compat.modes import active_modes
@@ -119,7 +119,9 @@ class _Autocast(TorchFunctionMode):
         super().__init__()
         self.asked, self.really = asked, really
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         if not torch.is_autocast_enabled(self.asked):
             return func(*args, **(kwargs or {}))
         if self.asked == "cuda" and getattr(func, "__name__", "") in _IN_FLOAT32 and "out" not in (kwargs or ()):

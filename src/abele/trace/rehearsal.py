@@ -3,11 +3,11 @@
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import TypeVar
 
 _Value = TypeVar("_Value")
 _rehearsing: ContextVar[bool] = ContextVar("rehearsing", default=False)
-_answers: ContextVar[dict[Hashable, Any] | None] = ContextVar("answers", default=None)
+_answers: ContextVar[dict[Hashable, object] | None] = ContextVar("answers", default=None)
 
 
 @contextmanager
@@ -31,6 +31,6 @@ def remembering_answers() -> AbstractContextManager[None]:
     return _setting(_answers, {})
 
 
-def answers() -> dict[Hashable, Any]:
+def answers() -> dict[Hashable, object]:
     """What the host's functions gave while they were traced. A rehearsal takes that, and does not call them."""
     return {} if (known := _answers.get()) is None else known

@@ -17,6 +17,7 @@ from torch_geometric.nn import aggr, norm
 from abele.adapters.geometric.ownership import has_hooks
 from abele.errors import AbeleError, Untraceable
 from abele.ir import TensorSpec
+from abele.torch_compat.autograd import Context
 from abele.trace import is_tracing
 from abele.trace.api import current_recorder
 
@@ -62,7 +63,7 @@ def only(edge_index: Tensor, present: Tensor) -> Tensor:
     return result
 
 
-def may_occur(index: Any) -> bool:
+def may_occur(index: object) -> bool:
     this, recorder = _current.get(), current_recorder()
     if not isinstance(index, Tensor) or index.layout != torch.strided:
         return False
@@ -108,13 +109,13 @@ class _Sum(torch.autograd.Function):
     """The gradient is a gather that needs no copy with a spare row."""
 
     @staticmethod
-    def forward(context: Any, values: Tensor, index: Tensor, dim: int, size: int) -> Tensor:
+    def forward(context: Context, values: Tensor, index: Tensor, dim: int, size: int) -> Tensor:
         context.index, context.dim = index, dim
         sums = values.new_zeros((*values.shape[:dim], size + 1, *values.shape[dim + 1 :]))
         return sums.index_add(dim, _to_spare_row(index, size), values).narrow(dim, 0, size).clone()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Any:
+    def backward(context: Context, gradient: Tensor) -> object:
         return rows(gradient, context.index, context.dim), None, None, None
 
 
@@ -139,7 +140,7 @@ def scatter(
     return original(src, _to_spare_row(index, size), dim, size + 1, reduce).narrow(dim, 0, size).clone()
 
 
-def degree(original: Original, index: Tensor, num_nodes: int | None = None, dtype: Any = None) -> Tensor:
+def degree(original: Original, index: Tensor, num_nodes: int | None = None, dtype: torch.dtype | None = None) -> Tensor:
     if not may_occur(index):
         return original(index, num_nodes, dtype)
     size = _size(index, num_nodes)
@@ -160,11 +161,11 @@ def aggregate(
     self: Any,
     x: Tensor,
     index: Any = None,
-    ptr: Any = None,
+    ptr: Tensor | None = None,
     dim_size: int | None = None,
     dim: int = -2,
-    **kwargs: Any,
-) -> Any:
+    **kwargs: object,
+) -> object:
     if type(self) in _SCATTERING or not may_occur(index):
         return original(self, x, index, ptr, dim_size, dim, **kwargs)
     for module in filter(_mixes_rows, self.modules()):
@@ -188,13 +189,13 @@ def gather(original: Original, self: Any, src: Tensor, index: Tensor) -> Tensor:
     return rows(src, index, self.node_dim)
 
 
-def _put_back(module: torch.nn.Module, forward: Any) -> None:
+def _put_back(module: torch.nn.Module, forward: object) -> None:
     del vars(module)["forward"]
     if forward:
         vars(module)["forward"] = forward
 
 
-def _mixes_rows(module: Any) -> bool:
+def _mixes_rows(module: object) -> bool:
     if isinstance(module, torch.nn.BatchNorm1d):
         return module.training or module.running_mean is None
     return isinstance(module, _ACROSS_ROWS) and getattr(module, "mode", "") != "node"

@@ -40,7 +40,7 @@ class _WithSize:
         return inputs[-1] | {"dim_size": self.dim_size}
 
 
-def _stays_in_a_stock_layer(edge_index: Any) -> bool:
+def _stays_in_a_stock_layer(edge_index: object) -> bool:
     if not is_tracing() or not isinstance(edge_index, Tensor) or edge_index.layout != torch.strided:
         return False
     frame: Any = sys._getframe()
@@ -61,13 +61,13 @@ def _without_loops(edge_index: Tensor, edge_attr: Tensor | None) -> tuple[Tensor
     return absent.only(edge_index, kept), edge_attr
 
 
-def remove_self_loops(original: Original, edge_index: Tensor, edge_attr: Tensor | None = None) -> Any:
+def remove_self_loops(original: Original, edge_index: Tensor, edge_attr: Tensor | None = None) -> object:
     return (_without_loops if _stays_in_a_stock_layer(edge_index) else original)(edge_index, edge_attr)
 
 
 def add_remaining_self_loops(
     original: Original, edge_index: Tensor, edge_attr: Any = None, fill_value: Any = None, num_nodes: int | None = None
-) -> Any:
+) -> object:
     if not _stays_in_a_stock_layer(edge_index):
         return original(edge_index, edge_attr, fill_value, num_nodes)
     count, (source, target) = maybe_num_nodes(edge_index, num_nodes), edge_index
@@ -80,11 +80,11 @@ def add_remaining_self_loops(
     return edges, values
 
 
-def masked_edge_index(original: Original, edge_index: Any, edge_mask: Tensor) -> Any:
+def masked_edge_index(original: Original, edge_index: Tensor, edge_mask: Tensor) -> Tensor:
     return (absent.only if _stays_in_a_stock_layer(edge_index) else original)(edge_index, edge_mask)
 
 
-def relational_conv(original: Original, *args: Any, **kwargs: Any) -> Tensor:
+def relational_conv(original: Original, *args: object, **kwargs: object) -> Tensor:
     """Left to itself, the layer counts the edges of each type to choose a kernel."""
     backend = torch_geometric.backend
     before, backend.use_segment_matmul = backend.use_segment_matmul, False
@@ -94,7 +94,7 @@ def relational_conv(original: Original, *args: Any, **kwargs: Any) -> Tensor:
         backend.use_segment_matmul = before
 
 
-def cluster_gcn_conv(original: Original, self: Any, x: Tensor, edge_index: Any) -> Tensor:
+def cluster_gcn_conv(original: Original, self: MessagePassing, x: Tensor, edge_index: Tensor) -> Tensor:
     if not isinstance(edge_index, Tensor) or edge_index.layout != torch.strided or not is_stock(self):
         return original(self, x, edge_index)
     count = x.shape[self.node_dim]
@@ -107,13 +107,13 @@ def cluster_gcn_conv(original: Original, self: Any, x: Tensor, edge_index: Any) 
 
 def chebyshev_laplacian(
     original: Original,
-    self: Any,
+    self: object,
     edge_index: Tensor,
     num_nodes: int | None,
     edge_weight: Tensor | None,
     normalization: str | None,
-    lambda_max: Any = None,
-    dtype: Any = None,
+    lambda_max: Tensor | float | None = None,
+    dtype: torch.dtype | None = None,
     batch: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """2 L / lambda_max - I."""
@@ -135,7 +135,9 @@ def _chosen(kinds: Tensor, results: list[Tensor]) -> Tensor:
     return result
 
 
-def fingerprint_conv(original: Original, self: Any, x: Any, edge_index: Any, size: Any = None) -> Tensor:
+def fingerprint_conv(
+    original: Original, self: MessagePassing, x: Tensor, edge_index: Tensor, size: object = None
+) -> Tensor:
     if not isinstance(edge_index, Tensor):
         return original(self, x, edge_index, size)
     pair = (x, x) if isinstance(x, Tensor) else x
@@ -152,7 +154,7 @@ def typed_linear(original: Original, self: Any, x: Tensor, type_vec: Tensor) -> 
     return result if self.bias is None else result + self.bias[type_vec]
 
 
-def assert_sorted_index(original: Original, self: Any, index: Tensor | None) -> None:
+def assert_sorted_index(original: Original, self: object, index: Tensor | None) -> None:
     if index is not None:
         _require((index[:-1] <= index[1:]).all(), "The 'index' tensor is not sorted: use data.sort(sort_by_row=False)")
 
@@ -165,7 +167,7 @@ def _require(condition: Tensor, message: str) -> None:
 def neighbours(function: Original) -> Original:
     """One of `points` for its namesake. A pass that runs as Python has no need of absent edges."""
 
-    def replacement(original: Original, *args: Any, **kwargs: Any) -> Tensor:
+    def replacement(original: Original, *args: object, **kwargs: object) -> Tensor:
         edges = function(*args, **kwargs)
         return edges if is_tracing() else edges[:, edges[0] != absent.ABSENT]
 
@@ -183,7 +185,9 @@ def pointers(original: Original, index: Tensor) -> _Graphs:
     return _Graphs(index)
 
 
-def knn_kernel(original: Original, x: Tensor, y: Tensor, ptr_x: Any, ptr_y: Any, k: int, *rest: Any) -> Tensor:
+def knn_kernel(
+    original: Original, x: Tensor, y: Tensor, ptr_x: Tensor | None, ptr_y: Tensor | None, k: int, *rest: object
+) -> Tensor:
     if isinstance(ptr_x, Tensor) or isinstance(ptr_y, Tensor):
         return original(x, y, ptr_x, ptr_y, k, *rest)
     return neighbours(points.knn)(original, x, y, k, ptr_x and ptr_x.batch, ptr_y and ptr_y.batch, *rest)

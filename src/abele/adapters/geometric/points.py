@@ -1,7 +1,5 @@
 """Neighbours among points, as edge lists of fixed length. Each query has the same number of columns, nearest first."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -120,7 +118,7 @@ def knn_interpolate(
     batch_y: Tensor | None = None,
     k: int = 3,
     num_workers: int = 1,
-    **_: Any,
+    **_: object,
 ) -> Tensor:
     """At each of `pos_y`, the mean of `x` over the `k` nearest of `pos_x`, weighted by inverse squared distance."""
     neighbours = knn(pos_x, pos_y, k, batch_x, batch_y)[1].view(len(pos_y), -1)

@@ -15,7 +15,7 @@ from torch_geometric.nn.conv import edge_conv, gravnet_conv, rgcn_conv, x_conv
 from abele.adapters.geometric import absent, advice, layers, points
 from abele.trace import is_tracing
 
-Replacement = Callable[..., Any]
+Replacement = Callable[..., object]
 
 
 def _in_traces(replacement: Replacement) -> Replacement:
@@ -24,13 +24,13 @@ def _in_traces(replacement: Replacement) -> Replacement:
     )
 
 
-def _instead(function: Callable[..., Any]) -> Replacement:
+def _instead(function: Callable[..., object]) -> Replacement:
     return lambda original, *args, **kwargs: function(*args, **kwargs)
 
 
 _POINTS = {name: layers.neighbours(getattr(points, name)) for name in ("knn", "knn_graph", "radius", "radius_graph")}
 #: Functions, under whatever name they were imported.
-_FUNCTIONS: dict[Any, Replacement] = {
+_FUNCTIONS: dict[object, Replacement] = {
     utils.scatter: absent.scatter,
     utils.degree: absent.degree,
     utils.softmax: absent.softmax,
@@ -40,7 +40,7 @@ _FUNCTIONS: dict[Any, Replacement] = {
     nn.knn_interpolate: _instead(points.knn_interpolate),
 }
 #: Attributes of classes and modules.
-_ATTRIBUTES: list[tuple[Any, str, Replacement]] = [
+_ATTRIBUTES: list[tuple[object, str, Replacement]] = [
     (nn.MessagePassing, "_index_select", absent.gather),
     (nn.Aggregation, "__call__", absent.aggregate),
     (nn.Aggregation, "assert_sorted_index", _in_traces(layers.assert_sorted_index)),
@@ -55,22 +55,25 @@ _ATTRIBUTES: list[tuple[Any, str, Replacement]] = [
 ]
 
 
-def _for_models(original: Any, replacement: Replacement, is_in_model: Callable[[], bool]) -> Callable[..., Any]:
+def _for_models(original: Any, replacement: Replacement, is_in_model: Callable[[], bool]) -> Callable[..., object]:
     """Other threads, and code that a model runs on the host, get the original."""
 
     @functools.wraps(original)
-    def either(*args: Any, **kwargs: Any) -> Any:
+    def either(*args: object, **kwargs: object) -> object:
         return replacement(original, *args, **kwargs) if is_in_model() else original(*args, **kwargs)
 
     return either
 
 
-def _forward(*args: Any, _abele_target: Any, **kwargs: Any) -> Any:
+def _forward(*args: object, _abele_target: Callable[..., object], **kwargs: object) -> object:
     return _abele_target(*args, **kwargs)
 
 
 def _replace_code(
-    function: Any, replacement: Replacement, is_in_model: Callable[[], bool], undo: contextlib.ExitStack
+    function: Callable[..., object],
+    replacement: Replacement,
+    is_in_model: Callable[[], bool],
+    undo: contextlib.ExitStack,
 ) -> None:
     """A hundred modules import these functions by name, so the function object itself has to change."""
     code, defaults = function.__code__, function.__kwdefaults__
@@ -82,7 +85,7 @@ def _replace_code(
     function.__code__ = _forward.__code__
 
 
-def _replace_all(is_in_model: Callable[[], bool], nearest: Callable[..., Any], undo: contextlib.ExitStack) -> None:
+def _replace_all(is_in_model: Callable[[], bool], nearest: Callable[..., object], undo: contextlib.ExitStack) -> None:
     homes, searches = (nn, sys.modules.get("torch_cluster")), _POINTS | {"nearest": _instead(nearest)}
     functions = _FUNCTIONS | {getattr(home, name, None): each for home in homes for name, each in searches.items()}
     for function, replacement in functions.items():
@@ -99,7 +102,7 @@ def _replace_all(is_in_model: Callable[[], bool], nearest: Callable[..., Any], u
 class Replacements:
     """They are in place for as long as any thread is in a pass."""
 
-    def __init__(self, is_in_model: Callable[[], bool], nearest: Callable[..., Any]) -> None:
+    def __init__(self, is_in_model: Callable[[], bool], nearest: Callable[..., object]) -> None:
         self._replace = functools.partial(_replace_all, is_in_model, nearest)
         self._lock, self._passes, self._undo = threading.Lock(), 0, contextlib.ExitStack()
 

@@ -30,7 +30,7 @@ def padded(tensor: Tensor, size: int) -> Tensor:
     return F.pad(tensor, (0, 0) * (tensor.dim() - 2) + (0, size - tensor.shape[1]))
 
 
-def _outline(name: str, value: Any) -> Hashable:
+def _outline(name: str, value: object) -> Hashable:
     """What a compiled step fixes of an argument."""
     if not isinstance(value, Tensor):
         return name, repr(value)
@@ -38,7 +38,7 @@ def _outline(name: str, value: Any) -> Hashable:
     return name, value.dtype, (len(value), *value.shape[2:]) if is_padded else value.shape
 
 
-def why_not(model: torch.nn.Module, given: dict[str, Any]) -> str:
+def why_not(model: torch.nn.Module, given: dict[str, object]) -> str:
     """What keeps a call of a model or its encoder in plain PyTorch, if anything does."""
     if any(value for name, value in given.items() if name in ("output_attentions", "output_hidden_states")):
         return "attentions or hidden states are asked for"
@@ -79,7 +79,7 @@ class TokenCall:
         first = self.chunk(*self.chunks[0]) if self.chunks else self.given
         return len(self.chunks[:2]), *(_outline(name, value) for name, value in first.items())
 
-    def chunk(self, start: int, size: int) -> dict[str, Any]:
+    def chunk(self, start: int, size: int) -> dict[str, object]:
         """The arguments for `size` of a prompt's tokens. The last is repeated to fill them up."""
         given, taken = self.given, torch.arange(start, start + size).clamp(max=self.count - 1)
         names = [self._prefix + name for name in _PER_TOKEN]

@@ -26,7 +26,7 @@ class _States(torch.nn.Module):
         super().__init__()
         self.encoder = encoder
 
-    def forward(self, arguments: dict[str, Any]) -> list[Tensor]:
+    def forward(self, arguments: dict[str, object]) -> list[Tensor]:
         return tensors_in(self.encoder(**arguments))
 
 
@@ -69,7 +69,7 @@ class Encoder(Compiled):
         self.agrees[signature] = Lengths(*[length] * 4).joined(lengths)
         return BaseModelOutput(states)
 
-    def _checked(self, fitted: dict[str, Any], length: int, expected: Tensor, is_narrow: bool) -> Tensor:
+    def _checked(self, fitted: dict[str, object], length: int, expected: Tensor, is_narrow: bool) -> Tensor:
         try:
             found = states = self(fitted)[0][:, : length or None]
             if is_narrow:

@@ -28,7 +28,7 @@ _TURN, _PAUSE = 0.1, 0.01
 #: With this many weights, a step takes so long in PyTorch's kernels that `auto` compiles it at once.
 _MANY_WEIGHTS = 2**24
 #: In the `generate` of a module that holds the model: who serves it, and with which settings.
-_OUTER: ContextVar[tuple["Generation", Mapping[str, Any]] | None] = ContextVar("outer", default=None)
+_OUTER: ContextVar[tuple["Generation", Mapping[str, object]] | None] = ContextVar("outer", default=None)
 #: For each model that such a module is running: how many do, and any `generate` that the model itself had.
 _DIVERSIONS: dict[torch.nn.Module, tuple[int, Any]] = {}
 _DIVERTING = threading.Lock()
@@ -96,7 +96,7 @@ class Generation:
         # For a static cache, `generate` would work out the full masks, which the steps do themselves.
         stand_in.create_masks_for_generate = lambda attention_mask, **_: attention_mask
 
-        def get_encoder(*args: Any, **kwargs: Any) -> Any:
+        def get_encoder(*args: object, **kwargs: object) -> object:
             encoder = model.get_encoder(*args, **kwargs)
             return self._standing_for(encoder, request, functools.partial(request.encode, encoder))
 
@@ -112,7 +112,7 @@ class Generation:
 
     def _standing_for(self, module: torch.nn.Module, request: Request, step: Callable[..., Any]) -> Any:
         @functools.wraps(module.forward)
-        def forward(*args: Any, **kwargs: Any) -> Any:
+        def forward(*args: object, **kwargs: object) -> object:
             with self._turn_of(request):
                 return step(args, kwargs)
 

@@ -66,7 +66,7 @@ class _LentLayer(caches.DynamicLayer):
         self._loan.give_back()
         return getattr(self._loan.layers[self._index], name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         self._loan.give_back()
         setattr(self._loan.layers[self._index], name, value)
 
@@ -114,7 +114,7 @@ class Loan:
         finally:
             (self.length, self._order), self._copy = before, None
 
-    def advance(self, arguments: dict[str, Any], count: int, size: int, is_prompt: bool) -> list[Tensor]:
+    def advance(self, arguments: dict[str, object], count: int, size: int, is_prompt: bool) -> list[Tensor]:
         """Run the step on `count` tokens. What it writes for padding up to `size` is masked until it is replaced."""
         self._take_decoder()
         decoder, given = self.decoder, (torch.tensor(self.length), self._order, arguments, is_prompt)

@@ -25,6 +25,7 @@ from abele.adapters.transformers.steps import (
     leaving_no_mark,
     parts,
 )
+from abele.ir.trees import Args, Kwargs
 from abele.runtime.settings import Settings
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ class Request:
             _warn("this model's encoder", str(unfit))
         return module(*args, **kwargs)
 
-    def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def forward(self, args: Args, kwargs: Kwargs) -> object:
         shared, loan, cache = self._shared, self._loan, kwargs.get(CACHE)
         if args or kwargs.get("decoder_" * self._is_pair + "input_ids") is None or not isinstance(cache, caches.Cache):
             is_start = self._is_pair or (isinstance(cache, caches.Cache) and not cache.get_seq_length())
@@ -100,7 +101,7 @@ class Request:
         end = call.end + self._wanted
         return min(fitting, key=lambda d: (d.positions < end, abs(d.positions - end), d.source_positions), default=None)
 
-    def _instead(self, call: TokenCall, unfit: Unfit, signature: Hashable) -> Any:
+    def _instead(self, call: TokenCall, unfit: Unfit, signature: Hashable) -> object:
         assert self._loan
         self._loan.length = call.length
         if not unfit.is_for_now:
@@ -146,12 +147,12 @@ class Request:
         self._shared.decoders.append(decoder)
         return decoder
 
-    def _lend(self, cache: Any, decoder: Decoder) -> None:
+    def _lend(self, cache: object, decoder: Decoder) -> None:
         self._shared.note_use(decoder)
         self._catch_up(decoder, decoder.step.names)
         self._loan = Loan(cache, decoder, self._shared.lock)
 
-    def _run(self, call: TokenCall, signature: Hashable, expected: Tensor | None = None) -> Any:
+    def _run(self, call: TokenCall, signature: Hashable, expected: Tensor | None = None) -> object:
         loan = self._loan
         assert loan
         if expected is not None and self._is_narrow:

@@ -27,7 +27,7 @@ def allocate(module: torch.nn.Module, arguments: Arguments) -> None:
     if not (layers := [layer for layer in found if isinstance(layer, kind) and layer.keys is None]):
         return
 
-    def run(_: Any) -> dict[str, torch.Tensor]:
+    def run(_: object) -> dict[str, torch.Tensor]:
         arguments.call(module)
         return {}
 
@@ -47,17 +47,17 @@ class _Passed(NamedTuple):
     name: str
 
 
-def passed(arguments: Arguments) -> dict[str, Any]:
+def passed(arguments: Arguments) -> dict[str, object]:
     """The static caches among the arguments, by name."""
     caches = {name: value for name, value in arguments.named().items() if isinstance(value, _class("Cache"))}
     return {name: cache for name, cache in caches.items() if cache.is_compileable}
 
 
-def without(result: Any, caches: dict[str, Any]) -> Any:
+def without(result: object, caches: dict[str, object]) -> object:
     """A cache that is passed and returned is the caller's own, so the result only names it."""
     names = {id(cache): _Passed(name) for name, cache in caches.items()}
     return swapped(result, lambda value: names.get(id(value), value)) if names else result
 
 
-def put_back(result: Any, arguments: Arguments) -> Any:
+def put_back(result: object, arguments: Arguments) -> object:
     return swapped(result, lambda value: arguments.named()[value.name] if isinstance(value, _Passed) else value)

@@ -78,7 +78,7 @@ class Compiled:
         except Untraceable as cause:
             raise Unfit(f"its steps cannot be compiled ({cause})") from None
 
-    def catch_up(self, settings: Mapping[str, Any], own: Collection[str] = ()) -> None:
+    def catch_up(self, settings: Mapping[str, object], own: Collection[str] = ()) -> None:
         """Take these settings, and the weights that the module has now, but for the step's `own` state."""
         # A step that first rearranges the beams is a second program for its kind of call.
         self.executor._abele_settings = {**settings, "shapes": 2 * MOST_PROGRAMS}
@@ -111,7 +111,7 @@ def contents(part: Any) -> list[Tensor]:
     return [tensor[:, :, :length] for layer, length in lengths if length for tensor in (layer.keys, layer.values)]
 
 
-def _static(keys: Tensor, values: Tensor, length: Any) -> caches.StaticLayer:
+def _static(keys: Tensor, values: Tensor, length: object) -> caches.StaticLayer:
     layer = caches.StaticLayer(keys.shape[2])
     layer.keys, layer.values, layer.cumulative_length, layer.is_initialized = keys, values, length, True
     vars(layer).update(device=keys.device, dtype=keys.dtype)
@@ -132,12 +132,17 @@ class Step(torch.nn.Module):
         return [getattr(self, name) for name in self.names]
 
     def forward(
-        self, position: Tensor, order: Tensor | None, arguments: dict[str, Any], is_prompt: bool
+        self, position: Tensor, order: Tensor | None, arguments: dict[str, object], is_prompt: bool
     ) -> list[Tensor]:
         return self.run_on(self.tensors, position, order, arguments, is_prompt)
 
     def run_on(
-        self, tensors: list[Tensor], position: Tensor, order: Tensor | None, arguments: dict[str, Any], is_prompt: bool
+        self,
+        tensors: list[Tensor],
+        position: Tensor,
+        order: Tensor | None,
+        arguments: dict[str, object],
+        is_prompt: bool,
     ) -> list[Tensor]:
         """Gives the logits, and for a prompt the source's keys and values too, which later steps only read."""
         own, source = tensors[: self.own], tensors[self.own :]

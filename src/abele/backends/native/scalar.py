@@ -249,7 +249,7 @@ class Rewriter:
 
     def __init__(self, values: Mapping[Var, Index], known: Mapping[Scalar, Scalar] | None = None) -> None:
         self._values, self._known = values, known or {}
-        self._done: dict[Any, Any] = {}
+        self._done: dict[object, object] = {}
 
     def __call__(self, value: Any) -> Any:
         if type(value) not in (Scalar, Index):

@@ -33,7 +33,9 @@ def _even_pieces(size: int, most: int, unit: int) -> int:
 
 
 class _Attention:
-    def __init__(self, query: Tensor, key: Tensor, value: Tensor, causal: bool, mask: Any, scale: Any) -> None:
+    def __init__(
+        self, query: Tensor, key: Tensor, value: Tensor, causal: bool, mask: Tensor | None, scale: float | None
+    ) -> None:
         (self.batch, self.heads, self.length, self.size), self.keys = query.shape, key.shape[2]
         require(COMPUTED_AS[query.dtype] == torch.float32 and self.size <= _WIDEST_HEAD)
         require(key.shape == value.shape and key.shape[0] == self.batch and self.heads % key.shape[1] == 0)

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from abele.backends.native.lowering.convolution import Window, slide, windows_of
 from abele.backends.native.lowering.reductions import reduce
@@ -12,6 +11,7 @@ from abele.backends.native.scalar import COMPUTED_AS
 from abele.backends.native.tensor import (
     Assembly,
     Piece,
+    Point,
     Tensor,
     along,
     crop,
@@ -112,7 +112,7 @@ def _folded(patches: Tensor, axis: int, size: int, window: Window) -> Tensor:
     require(window.size <= together * _MOST_BOXES and patches.dtype.is_floating_point)
 
     def piece(first: int) -> Piece:
-        def target(i: Any) -> Any:
+        def target(i: Point) -> Point:
             return [*i[:axis], i[axis] * window.stride + (i[-1] + first) * window.dilation, *i[axis + 1 : -1]]
 
         elements = range(first, min(first + together, window.size))
@@ -124,20 +124,35 @@ def _folded(patches: Tensor, axis: int, size: int, window: Window) -> Tensor:
 
 
 @lowers(aten.unfold_backward.default)
-def _unfold_backward(out: TensorSpec, grad: Tensor, shape: Any, axis: int, size: int, step: int) -> Tensor:
+def _unfold_backward(out: TensorSpec, grad: Tensor, shape: Sequence[int], axis: int, size: int, step: int) -> Tensor:
     require(out.shape)
     return _folded(grad, axis % len(out.shape), out.shape[axis], Window(size, step, 0, 1))
 
 
 @lowers(aten.im2col.default)
-def _unfold_image(out: TensorSpec, x: Tensor, size: Any, dilation: Any, padding: Any, stride: Any) -> Tensor:
+def _unfold_image(
+    out: TensorSpec,
+    x: Tensor,
+    size: Sequence[int],
+    dilation: Sequence[int],
+    padding: Sequence[int],
+    stride: Sequence[int],
+) -> Tensor:
     windows, x = windows_of(size, stride, padding, dilation, rank=2), reshape(x, [1, *x.shape][-4:])
     patches = slide(pad(x, [(w.padding, w.padding) for w in windows]), windows, _counts(x.shape[2:], windows))
     return reshape(permute(patches, [0, 1, 4, 5, 2, 3]), out.shape)
 
 
 @lowers(aten.col2im.default)
-def _fold_image(out: TensorSpec, x: Tensor, sizes: Any, size: Any, dilation: Any, padding: Any, stride: Any) -> Tensor:
+def _fold_image(
+    out: TensorSpec,
+    x: Tensor,
+    sizes: Sequence[int],
+    size: Sequence[int],
+    dilation: Sequence[int],
+    padding: Sequence[int],
+    stride: Sequence[int],
+) -> Tensor:
     rows, columns = windows = windows_of(size, stride, padding, dilation, rank=2)
     x = reshape(x, [math.prod(out.shape[:-2]), rows.size, columns.size, *_counts(sizes, windows)])
     x = _folded(move_axis(x, 1, -1), 2, sizes[0] + 2 * rows.padding, rows)

@@ -68,7 +68,7 @@ class Complexes:
             self._parts[called] = result
         return called
 
-    def parts_of(self, result: Any) -> Sequence[Tensor]:
+    def parts_of(self, result: object) -> Sequence[Tensor]:
         return self._parts.get(result, ()) if isinstance(result, Tensor) else ()
 
     def _lower(self, op: Any, out: Any, args: Any, kwargs: Any) -> Parts | Tensor:

@@ -61,7 +61,9 @@ def channels_last(x: Tensor) -> list[int]:
     return [0, *range(2, x.ndim), 1]
 
 
-def padded(x: Tensor, windows: Sequence[Window], counts: Sequence[int], fill: Any = 0, order: Any = None) -> Tensor:
+def padded(
+    x: Tensor, windows: Sequence[Window], counts: Sequence[int], fill: float = 0, order: Sequence[int] | None = None
+) -> Tensor:
     axes = zip(windows, counts, x.shape[2:], strict=True)
     margins = [(w.padding, max(w.reach(count) - w.padding - size, 0)) for w, count, size in axes]
     return pad(x, margins, fill, order or channels_last(x))
@@ -146,7 +148,9 @@ def _backwards(x: Tensor, axes: int) -> Tensor:
     return crop(x, [range(size)[:: -1 if axis >= x.ndim - axes else 1] for axis, size in enumerate(x.shape)])
 
 
-def _input_gradient(grad: Tensor, weight: Tensor, windows: Sequence[Window], groups: int, shape: Any) -> Tensor:
+def _input_gradient(
+    grad: Tensor, weight: Tensor, windows: Sequence[Window], groups: int, shape: Sequence[int]
+) -> Tensor:
     if winograd.pays(grad, weight, shape[2:], groups, windows):
         return winograd.convolve(grad, weight, [2 - window.padding for window in windows], shape[2:], turned=True)
     by_axis = [_phases(window, size) for window, size in zip(windows, shape[2:], strict=True)]

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -28,7 +28,7 @@ def apply(function: Callable[..., Scalar], dtype: torch.dtype, *operands: Any, r
         require(all(isinstance(x, Tensor) or fits(x, dtype) for x in operands))
         operands = _rounded(dtype, operands)
 
-    def converted(*values: Any) -> Scalar:
+    def converted(*values: Scalar | float) -> Scalar:
         return function(*[value.to(wide) if isinstance(value, Scalar) else const(value, wide) for value in values])
 
     if not any(isinstance(operand, Tensor) for operand in operands):
@@ -36,11 +36,11 @@ def apply(function: Callable[..., Scalar], dtype: torch.dtype, *operands: Any, r
     return pointwise(converted, *operands, dtype=result or wide)
 
 
-def _rounded(dtype: torch.dtype, operands: Any) -> tuple[Tensor, ...]:
+def _rounded(dtype: torch.dtype, operands: Sequence[Tensor | float]) -> tuple[Tensor, ...]:
     return tuple(cast(x, dtype) if isinstance(x, Tensor) else full((), x, dtype) for x in operands)
 
 
-def fits(number: Any, dtype: torch.dtype) -> bool:
+def fits(number: float, dtype: torch.dtype) -> bool:
     """Torch refuses to fill a tensor with a number that overflows."""
     if dtype.is_floating_point:
         return not torch.finfo(dtype).max < abs(number) < math.inf
@@ -55,19 +55,19 @@ def common_dtype(*operands: Any) -> torch.dtype:
     return dtype
 
 
-def _affordable(out: TensorSpec, operands: Any, vector: bool = True) -> bool:
+def _affordable(out: TensorSpec, operands: Sequence[Tensor | float], vector: bool = True) -> bool:
     """Whether a function has a vector form for this result, or else is computed seldom enough."""
     once = all(x.frozen for x in operands if isinstance(x, Tensor))
     return (vector and out.dtype != torch.float64) or out.numel <= _FEW or once
 
 
-def _elementwise(function: Callable[..., Scalar], *ops: Any) -> None:
+def _elementwise(function: Callable[..., Scalar], *ops: object) -> None:
     lowers(*ops)(lambda out, *operands: apply(function, out.dtype, *operands))
 
 
-def _floating(function: Callable[..., Scalar], *ops: Any, vector: bool = True) -> None:
+def _floating(function: Callable[..., Scalar], *ops: object, vector: bool = True) -> None:
     @lowers(*ops)
-    def rule(out: TensorSpec, *operands: Any) -> Tensor:
+    def rule(out: TensorSpec, *operands: Tensor | float) -> Tensor:
         require(out.dtype.is_floating_point and _affordable(out, operands, vector))
         return apply(function, out.dtype, *operands)
 
@@ -183,27 +183,27 @@ for _name in ("floor", "ceil", "trunc", "round"):
 
 
 @lowers(aten.add.Tensor, aten.add.Scalar)
-def _add(out: TensorSpec, x: Any, y: Any, alpha: Any = 1) -> Tensor:
+def _add(out: TensorSpec, x: Tensor | float, y: Tensor | float, alpha: float = 1) -> Tensor:
     return (alpha == 1 and add_boxes(x, y)) or apply(lambda a, b: a + b * alpha, out.dtype, x, y)
 
 
 @lowers(aten.sub.Tensor, aten.sub.Scalar)
-def _sub(out: TensorSpec, x: Any, y: Any, alpha: Any = 1) -> Tensor:
+def _sub(out: TensorSpec, x: Tensor | float, y: Tensor | float, alpha: float = 1) -> Tensor:
     return apply(lambda a, b: a - b * alpha, out.dtype, x, y)
 
 
 @lowers(aten.rsub.Tensor, aten.rsub.Scalar)
-def _rsub(out: TensorSpec, x: Any, y: Any, alpha: Any = 1) -> Tensor:
+def _rsub(out: TensorSpec, x: Tensor | float, y: Tensor | float, alpha: float = 1) -> Tensor:
     return _sub(out, y, x, alpha)
 
 
 @lowers(aten.addcmul.default)
-def _addcmul(out: TensorSpec, x: Tensor, y: Tensor, z: Tensor, value: Any = 1) -> Tensor:
+def _addcmul(out: TensorSpec, x: Tensor, y: Tensor, z: Tensor, value: float = 1) -> Tensor:
     return apply(lambda a, b, c: a + b * value * c, out.dtype, x, y, z)
 
 
 @lowers(aten.addcdiv.default)
-def _addcdiv(out: TensorSpec, x: Tensor, y: Tensor, z: Tensor, value: Any = 1) -> Tensor:
+def _addcdiv(out: TensorSpec, x: Tensor, y: Tensor, z: Tensor, value: float = 1) -> Tensor:
     return apply(lambda a, b, c: a + b * value / c, out.dtype, x, y, z)
 
 
@@ -226,7 +226,7 @@ def _pow(out: TensorSpec, x: Tensor, exponent: Any) -> Tensor:
     return apply(forms.get(exponent, lambda v: v.binary("pow", exponent)), out.dtype, x)
 
 
-def _divide_integers(op: str, out: TensorSpec, x: Any, y: Any) -> Tensor:
+def _divide_integers(op: str, out: TensorSpec, x: Tensor | float, y: Tensor | float) -> Tensor:
     require(out.dtype in (torch.int32, torch.int64))
     if isinstance(y, Tensor):
         y = guarded(y, pointwise(lambda v: v.eq(0), y, dtype=torch.bool), RuntimeError, "ZeroDivisionError")
@@ -235,7 +235,7 @@ def _divide_integers(op: str, out: TensorSpec, x: Any, y: Any) -> Tensor:
 
 
 @lowers(aten.div.Tensor_mode, aten.div.Scalar_mode, aten.floor_divide.default)
-def _div(out: TensorSpec, x: Any, y: Any, rounding_mode: str | None = "floor") -> Tensor:
+def _div(out: TensorSpec, x: Tensor | float, y: Tensor | float, rounding_mode: str | None = "floor") -> Tensor:
     if rounding_mode is None:
         return apply(operator.truediv, out.dtype, x, y)
     if not out.dtype.is_floating_point:
@@ -258,7 +258,7 @@ def _floor_divide(a: Scalar, b: Scalar) -> Scalar:
 
 
 @lowers(aten.fmod.Tensor, aten.fmod.Scalar)
-def _fmod(out: TensorSpec, x: Any, y: Any) -> Tensor:
+def _fmod(out: TensorSpec, x: Tensor | float, y: Tensor | float) -> Tensor:
     if not out.dtype.is_floating_point:
         return apply(lambda a, b, q: a - q * b, out.dtype, x, y, _divide_integers("trunc_divide", out, x, y))
     require(_affordable(out, [x, y]))
@@ -266,14 +266,14 @@ def _fmod(out: TensorSpec, x: Any, y: Any) -> Tensor:
 
 
 @lowers(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
-def _remainder(out: TensorSpec, x: Any, y: Any) -> Tensor:
+def _remainder(out: TensorSpec, x: Tensor | float, y: Tensor | float) -> Tensor:
     if not out.dtype.is_floating_point:
         return _divide_integers("remainder", out, x, y)
     operands = _rounded(out.dtype, (_fmod(out, x, y), y))
     return apply(lambda rest, b: _is_short_of(rest, b).where(rest + b, rest), out.dtype, *operands)
 
 
-def _shift(left: bool, *ops: Any) -> None:
+def _shift(left: bool, *ops: object) -> None:
     @lowers(*ops)
     def rule(out: TensorSpec, x: Any, y: Any) -> Tensor:
         require(not out.dtype.is_floating_point and out.dtype != torch.bool)
@@ -295,19 +295,19 @@ _shift(False, aten.bitwise_right_shift, aten.__rshift__)
 
 
 @lowers(aten.clamp.default, aten.clamp.Tensor, aten.clamp_min.default, aten.clamp_min.Tensor)
-def _clamp(out: TensorSpec, x: Tensor, low: Any = None, high: Any = None) -> Tensor:
+def _clamp(out: TensorSpec, x: Tensor, low: Tensor | float | None = None, high: Tensor | float | None = None) -> Tensor:
     # The second operand wins a tie, and a zero within the bounds keeps its sign.
     x = x if low is None else apply(Scalar.maximum, out.dtype, low, x)
     return x if high is None else apply(Scalar.minimum, out.dtype, high, x)
 
 
 @lowers(aten.clamp_max.default, aten.clamp_max.Tensor)
-def _clamp_max(out: TensorSpec, x: Tensor, high: Any) -> Tensor:
+def _clamp_max(out: TensorSpec, x: Tensor, high: Tensor | float) -> Tensor:
     return _clamp(out, x, None, high)
 
 
 @lowers(aten.hardtanh.default)
-def _hardtanh(out: TensorSpec, x: Tensor, low: Any = -1, high: Any = 1) -> Tensor:
+def _hardtanh(out: TensorSpec, x: Tensor, low: float = -1, high: float = 1) -> Tensor:
     return _clamp(out, x, low, high)
 
 
@@ -324,7 +324,7 @@ def _smooth_l1_backward(out: TensorSpec, grad: Tensor, x: Tensor, y: Tensor, red
 
 
 @lowers(aten.hardshrink_backward.default, aten.softshrink_backward.default)
-def _shrink_backward(out: TensorSpec, grad: Tensor, x: Tensor, reach: Any) -> Tensor:
+def _shrink_backward(out: TensorSpec, grad: Tensor, x: Tensor, reach: float) -> Tensor:
     return apply(lambda g, v, r: (v.unary("abs") <= r).where(0, g), out.dtype, *_rounded(out.dtype, (grad, x, reach)))
 
 
@@ -341,7 +341,7 @@ def _where(out: TensorSpec, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 
 @lowers(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
-def _masked_fill(out: TensorSpec, x: Tensor, mask: Tensor, value: Any) -> Tensor:
+def _masked_fill(out: TensorSpec, x: Tensor, mask: Tensor, value: Tensor | float) -> Tensor:
     if not isinstance(value, Tensor):
         require(fits(value, out.dtype))
         value = full((), value, out.dtype)
@@ -350,7 +350,7 @@ def _masked_fill(out: TensorSpec, x: Tensor, mask: Tensor, value: Any) -> Tensor
 
 def _comparison(compare: Callable[[Scalar, Scalar], Scalar], op: Any) -> None:
     @lowers(op.Tensor, op.Scalar)
-    def rule(out: TensorSpec, *operands: Any) -> Tensor:
+    def rule(out: TensorSpec, *operands: Tensor | float) -> Tensor:
         dtype = common_dtype(*operands)
         return apply(compare, dtype, *_rounded(dtype, operands), result=torch.bool)
 
@@ -372,7 +372,7 @@ _logical(operator.invert, aten.logical_not)
 
 
 @lowers(aten.isin.Tensor_Tensor)
-def _isin(out: TensorSpec, x: Tensor, among: Tensor, invert: bool = False, **_: Any) -> Tensor:
+def _isin(out: TensorSpec, x: Tensor, among: Tensor, invert: bool = False, **_: object) -> Tensor:
     require(among.numel <= 10 * x.numel**0.145 or x.numel * among.numel <= 2**16)  # Beyond that, torch sorts.
     dtype = common_dtype(x, among)
     pairs = _rounded(dtype, (reshape(x, [*x.shape, 1]), reshape(among, [among.numel])))

@@ -19,7 +19,7 @@ from abele.backends.native.scalar import COMPUTED_AS, Buffer
 from abele.backends.native.tensor import CallResult, Delegated, Stored, Tensor, cast, full, next_serial, pointwise
 from abele.errors import AbeleError, GuardFailed, NotFinite, Untraceable
 from abele.ir import Routine, TensorSpec, constant, has_effect, interpret, spec_of
-from abele.ir.trees import leaves
+from abele.ir.trees import Args, Kwargs, leaves
 from abele.ops.host import check, finite
 from abele.torch_compat.decompositions import decomposition
 from abele.torch_compat.schemas import OpOverload
@@ -127,7 +127,7 @@ def _conform(result: Any, spec: Any) -> Any:
     return cast(result, spec.dtype)
 
 
-def _decompose(node: fx.Node, args: Any, kwargs: Any, depth: int) -> Any:
+def _decompose(node: fx.Node, args: Args, kwargs: Kwargs, depth: int) -> object:
     op = node.target
     require(isinstance(op, OpOverload) and depth < _DEEPEST_DECOMPOSITION, _NO_RULE)
     assert isinstance(op, OpOverload)

@@ -146,12 +146,14 @@ def _needs(corner: Sequence[_Tap], by: int | None) -> list[Tensor]:
 
 
 @lowers(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
-def _sample(out: TensorSpec, x: Tensor, grid: Tensor, *settings: Any) -> Tensor:
+def _sample(out: TensorSpec, x: Tensor, grid: Tensor, *settings: object) -> Tensor:
     return in_memory(move_axis(_Sampler(x, grid, *settings).sample(), -1, 1), layout(x, x.ndim - 2))
 
 
 @lowers(aten.grid_sampler_2d_backward.default, aten.grid_sampler_3d_backward.default)
-def _sample_backward(outs: list[Any], grad: Tensor, x: Tensor, grid: Tensor, *settings: Any) -> list[Tensor]:
+def _sample_backward(
+    outs: list[TensorSpec | None], grad: Tensor, x: Tensor, grid: Tensor, *settings: object
+) -> list[Tensor]:
     sampler = _Sampler(x, grid, *settings[:3])
     grad = move_axis(in_memory(grad, layout(x, x.ndim - 2)), 1, -1)
     slopes = [reduce(pointwise(operator.mul, sampler.sample(axis), grad), [-1]) for axis in range(x.ndim - 2)]

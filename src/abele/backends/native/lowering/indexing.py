@@ -33,12 +33,12 @@ from abele.ir import TensorSpec
 Locate = Callable[[Point], Point]
 
 
-def _lowers_along(*targets: Any) -> Callable[[Rule], Rule]:
+def _lowers_along(*targets: object) -> Callable[[Rule], Rule]:
     """For ops along an axis of their first argument. To them, a tensor with no axes has one of one element."""
 
     def register(rule: Rule) -> Rule:
         @lowers(*targets)
-        def with_axes(out: TensorSpec, *args: Any, **kwargs: Any) -> Tensor:
+        def with_axes(out: TensorSpec, *args: object, **kwargs: object) -> Tensor:
             given = (reshape(x, x.shape or [1]) if isinstance(x, Tensor) else x for x in args)
             return reshape(rule(TensorSpec(out.shape or (1,), out.dtype), *given, **kwargs), out.shape)
 
@@ -107,7 +107,7 @@ def added_rows(base: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
 
 
 @lowers(aten.embedding.default)
-def _embedding(out: TensorSpec, table: Tensor, indices: Tensor, *_: Any) -> Tensor:
+def _embedding(out: TensorSpec, table: Tensor, indices: Tensor, *_: object) -> Tensor:
     return rows_of(table, indices, IndexError)
 
 
@@ -136,7 +136,7 @@ def _write_rows(x: Tensor, axis: int, indices: Tensor, value: Tensor, accumulate
 
 
 @_lowers_along(aten.index_add.default)
-def _index_add(out: TensorSpec, x: Tensor, axis: int, indices: Tensor, value: Tensor, alpha: Any = 1) -> Tensor:
+def _index_add(out: TensorSpec, x: Tensor, axis: int, indices: Tensor, value: Tensor, alpha: float = 1) -> Tensor:
     return _write_rows(x, axis, indices, pointwise(lambda v: v * alpha, value), "add")
 
 
@@ -146,7 +146,7 @@ def _index_copy(out: TensorSpec, x: Tensor, axis: int, indices: Tensor, value: T
 
 
 @_lowers_along(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
-def _index_fill(out: TensorSpec, x: Tensor, axis: int, indices: Tensor, value: Any) -> Tensor:
+def _index_fill(out: TensorSpec, x: Tensor, axis: int, indices: Tensor, value: Tensor | float) -> Tensor:
     require(indices.dtype == torch.int64 and (isinstance(value, Tensor) or fits(value, x.dtype)))
     value = cast(value, x.dtype) if isinstance(value, Tensor) else full((), value, x.dtype)
     return _index_put(out, x, [*[None] * (axis % x.ndim), reshape(indices, [indices.numel])], value)
@@ -182,14 +182,14 @@ def _masked_scatter(out: TensorSpec, x: Tensor, mask: Tensor, source: Tensor) ->
 
 
 @lowers(aten.masked_scatter_backward.default)
-def _masked_scatter_backward(out: TensorSpec, grad: Tensor, mask: Tensor, shape: Any) -> Tensor:
+def _masked_scatter_backward(out: TensorSpec, grad: Tensor, mask: Tensor, shape: Sequence[int]) -> Tensor:
     mask, counts = _counted(mask, grad.shape)
     chosen = pointwise(lambda g, m: m.where(g, 0), reshape(grad, mask.shape), mask)
     return reshape(added_at(full([out.numel], 0, out.dtype), 0, pointwise(lambda n: n - 1, counts), chosen), out.shape)
 
 
 @lowers(aten.repeat_interleave.Tensor)
-def _repeated_positions(out: TensorSpec, counts: Tensor, **_: Any) -> Tensor:
+def _repeated_positions(out: TensorSpec, counts: Tensor, **_: object) -> Tensor:
     """Each element's position is the number of runs that have ended by it."""
     require(counts.ndim == 1 and counts.dtype in (torch.int32, torch.int64) and counts.numel < 2**31)
     ends = scan(cast(counts, torch.int64), 0)
@@ -201,7 +201,7 @@ def _repeated_positions(out: TensorSpec, counts: Tensor, **_: Any) -> Tensor:
 
 
 @lowers(aten.max_unpool2d.default, aten.max_unpool3d.default)
-def _unpool(out: TensorSpec, x: Tensor, indices: Tensor, size: Sequence[int], *_: Any) -> Tensor:
+def _unpool(out: TensorSpec, x: Tensor, indices: Tensor, size: Sequence[int], *_: object) -> Tensor:
     require(x.shape == indices.shape and indices.dtype == torch.int64)
     planes = out.numel // math.prod(size)
     x, indices = (reshape(each, [planes, x.numel // planes]) for each in (x, indices))
@@ -231,12 +231,12 @@ def _axis_and_elements(x: Tensor, axis: int, indices: Tensor) -> tuple[Tensor, L
 
 
 @_lowers_along(aten.gather.default)
-def _gather(out: TensorSpec, x: Tensor, axis: int, indices: Tensor, **_: Any) -> Tensor:
+def _gather(out: TensorSpec, x: Tensor, axis: int, indices: Tensor, **_: object) -> Tensor:
     indices, locate = _axis_and_elements(x, axis, indices)
     return _gathered(out, x, [indices], locate)
 
 
-def _scatter(x: Tensor, axis: int, indices: Tensor, value: Any, accumulate: str) -> Tensor:
+def _scatter(x: Tensor, axis: int, indices: Tensor, value: Tensor | float, accumulate: str) -> Tensor:
     indices, locate = _axis_and_elements(x, axis, indices)
     if isinstance(value, Tensor):
         require(value.ndim == indices.ndim and all(map(operator.le, indices.shape, value.shape)))
@@ -314,7 +314,9 @@ def _index(out: TensorSpec, x: Tensor, indices: Sequence[Tensor | None]) -> Tens
 
 
 @lowers(aten.index_put.default, aten._index_put_impl.default)
-def _index_put(out: TensorSpec, x: Tensor, indices: Any, value: Tensor, accumulate: bool = False, *_: Any) -> Tensor:
+def _index_put(
+    out: TensorSpec, x: Tensor, indices: Sequence[Tensor | None], value: Tensor, accumulate: bool = False, *_: object
+) -> Tensor:
     *skipped, mask = indices
     if mask and mask.dtype == torch.bool and not any(skipped):
         return _put_where(x, len(skipped), mask, value, accumulate)
@@ -355,7 +357,9 @@ def _with_class_axis(x: Tensor, target: Tensor) -> tuple[int, Tensor]:
 
 
 @lowers(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
-def _nll(outs: list[TensorSpec], x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int) -> list[Tensor]:
+def _nll(
+    outs: list[TensorSpec], x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int
+) -> list[Tensor]:
     axis, target = _with_class_axis(x, target)
     classes = x.shape[axis]
     bad = pointwise(lambda t: ((t < 0) | (t >= classes)) & t.ne(ignored), target, dtype=torch.bool)
@@ -370,7 +374,14 @@ def _nll(outs: list[TensorSpec], x: Tensor, target: Tensor, weight: Any, reducti
 
 @lowers(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
 def _nll_backward(
-    out: TensorSpec, grad: Tensor, x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int, count: Tensor
+    out: TensorSpec,
+    grad: Tensor,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignored: int,
+    count: Tensor,
 ) -> Tensor:
     axis, target = _with_class_axis(x, target)
     grad = reshape(grad, target.shape) if reduction == _NO_REDUCTION else grad

@@ -35,7 +35,7 @@ def _plain_softmax(out: TensorSpec, x: Tensor, axis: int, widen: bool) -> Tensor
 
 
 @lowers(aten._safe_softmax.default)
-def _safe_softmax(out: TensorSpec, x: Tensor, axis: int, dtype: Any = None) -> Tensor:
+def _safe_softmax(out: TensorSpec, x: Tensor, axis: int, dtype: torch.dtype | None = None) -> Tensor:
     require(x.dtype == out.dtype)
     return _softmax(x, axis, safe=True)
 
@@ -60,7 +60,9 @@ def _inverse_deviation(variance: Tensor, eps: float) -> Tensor:
     return pointwise(lambda v: 1 / (v + eps).unary("sqrt"), variance)
 
 
-def _normalize(x: Tensor, centre: Tensor, scale: Tensor, weight: Tensor | None = None, bias: Any = None) -> Tensor:
+def _normalize(
+    x: Tensor, centre: Tensor, scale: Tensor, weight: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
     def normalized(v: Scalar, c: Scalar, s: Scalar, w: Scalar | None, b: Scalar | None) -> Scalar:
         y = (v - c) * s if w is None else (v - c) * s * w
         return y if b is None else y + b
@@ -78,7 +80,9 @@ def _input_gradient(grad: Tensor, x: Tensor, centre: Tensor, scale: Tensor, alon
 
 
 @lowers(aten.native_layer_norm.default)
-def _layer_norm(outs: list[TensorSpec], x: Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> list[Tensor]:
+def _layer_norm(
+    outs: list[TensorSpec], x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> list[Tensor]:
     centre, variance = moments(x, range(x.ndim - len(shape), x.ndim))
     scale = _inverse_deviation(variance, eps)
     return [_normalize(x, centre, scale, weight, bias), centre, scale]
@@ -86,7 +90,14 @@ def _layer_norm(outs: list[TensorSpec], x: Tensor, shape: Any, weight: Any, bias
 
 @lowers(aten.native_layer_norm_backward.default)
 def _layer_norm_backward(
-    outs: list[Any], grad: Tensor, x: Tensor, shape: Sequence[int], centre: Tensor, scale: Tensor, weight: Any, *_: Any
+    outs: list[TensorSpec | None],
+    grad: Tensor,
+    x: Tensor,
+    shape: Sequence[int],
+    centre: Tensor,
+    scale: Tensor,
+    weight: Tensor | None,
+    *_: object,
 ) -> list[Tensor]:
     outer, inner = range(x.ndim - len(shape)), range(x.ndim - len(shape), x.ndim)
     # Each use has a recipe of its own, since computing these again is cheaper than storing them.

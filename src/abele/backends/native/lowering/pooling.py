@@ -84,7 +84,7 @@ def _to_largest(out: TensorSpec, grad: Tensor, indices: Tensor, rank: int) -> Te
     return reshape(added_at(full([planes, out.numel // planes], 0, out.dtype), 1, indices, grad), out.shape)
 
 
-def _max_pool(rank: int, outs: list[TensorSpec], x: Tensor, *settings: Any) -> list[Tensor]:
+def _max_pool(rank: int, outs: list[TensorSpec], x: Tensor, *settings: object) -> list[Tensor]:
     windows, shape = _windows(rank, *settings), outs[0].shape
     if not _are_small(x, windows):
         return _largest(x, list(map(_covered, windows, x.shape[-rank:], shape[-rank:])))
@@ -168,7 +168,7 @@ class _Average:
         return tables
 
 
-def _avg_pool(rank: int, out: TensorSpec, x: Tensor, *settings: Any) -> Tensor:
+def _avg_pool(rank: int, out: TensorSpec, x: Tensor, *settings: object) -> Tensor:
     pool = _Average(rank, x, out.shape, *settings)
     if not pool.is_plain:
         return resample(x, pool.tables())
@@ -176,7 +176,7 @@ def _avg_pool(rank: int, out: TensorSpec, x: Tensor, *settings: Any) -> Tensor:
     return pointwise(lambda v: v / pool.divisor, reshape(reduce(patches, [4, 5]), out.shape))
 
 
-def _avg_pool_backward(rank: int, out: TensorSpec, grad: Tensor, x: Tensor, *settings: Any) -> Tensor:
+def _avg_pool_backward(rank: int, out: TensorSpec, grad: Tensor, x: Tensor, *settings: object) -> Tensor:
     pool = _Average(rank, x, grad.shape, *settings)
     if not pool.is_plain:
         return resample_gradient(grad, x.shape, pool.tables())
@@ -192,7 +192,7 @@ def _adaptive_means(rank: int, x: Tensor, shape: Sequence[int]) -> list[Taps] | 
     return [Taps(table, 1 / (table >= 0).sum(0).double()) for table in map(_adaptive, x.shape[-rank:], shape[-rank:])]
 
 
-def _adaptive_avg_pool(rank: int, out: TensorSpec, x: Tensor, size: Any) -> Tensor:
+def _adaptive_avg_pool(rank: int, out: TensorSpec, x: Tensor, size: Sequence[int]) -> Tensor:
     if tables := _adaptive_means(rank, x, out.shape):
         return resample(x, tables)
     return pointwise(lambda v: v / (x.numel // out.numel), block_sums(x, out.shape))
@@ -204,7 +204,7 @@ def _adaptive_avg_pool_backward(rank: int, out: TensorSpec, grad: Tensor, x: Ten
     return enlarge(pointwise(lambda g: g / (x.numel // grad.numel), grad), x.shape)
 
 
-def _adaptive_max_pool(rank: int, outs: list[TensorSpec], x: Tensor, size: Any) -> list[Tensor]:
+def _adaptive_max_pool(rank: int, outs: list[TensorSpec], x: Tensor, size: Sequence[int]) -> list[Tensor]:
     return _largest(x, list(map(_adaptive, x.shape[-rank:], outs[0].shape[-rank:])))
 
 

@@ -2,7 +2,6 @@
 
 import math
 import operator
-from typing import Any
 
 import torch
 
@@ -67,7 +66,7 @@ def _mm(out: TensorSpec, left: Tensor, right: Tensor) -> Tensor:
 
 
 @lowers(aten.addmm.default, aten.baddbmm.default)
-def _addmm(out: TensorSpec, bias: Tensor, left: Tensor, right: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
+def _addmm(out: TensorSpec, bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
     require(bias.dtype == left.dtype and alpha != 0)
     if beta == 0:
         return pointwise(lambda v: v * alpha, _mm(out, left, right))

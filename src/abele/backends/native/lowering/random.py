@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,18 +22,18 @@ from abele.trace.recorder import on_copies
 #: The Mersenne Twister has this many words of state. Torch turns uniform numbers into normal ones in blocks.
 _STATES, _BLOCK = 624, 16
 #: By op: a function of the seed, the result's spec, and the op's arguments by name.
-_DISTRIBUTIONS: dict[Any, Callable[..., Tensor]] = {}
+_DISTRIBUTIONS: dict[object, Callable[..., Tensor]] = {}
 
 
 def _mixed(key: Tensor, site: int) -> Tensor:
-    def mixed(_: Any) -> Scalar:
+    def mixed(_: object) -> Scalar:
         return Scalar("mix", torch.int64, key.at([ZERO]), key.at([Index.of(1)]), const(site, torch.int64))
 
     return Map((), torch.int64, [key], mixed, repeats=True)
 
 
 @lowers(random.uniform)
-def _hashed(out: TensorSpec, key: Tensor, site: int, shape: Any) -> Tensor:
+def _hashed(out: TensorSpec, key: Tensor, site: int, shape: Sequence[int]) -> Tensor:
     def draw(count: Scalar, bits: Scalar) -> Scalar:
         x = count.to(torch.int32) + bits.to(torch.int32)
         for shift, factor, salted in random.HASH_ROUNDS:
@@ -56,7 +56,7 @@ def _seeded(out: Any, key: Tensor, site: int, op: Any, /, *args: Any, **kwargs: 
     return reshape(distribution(_mixed(key, site), out, named_arguments(op, args, kwargs)), out.shape)
 
 
-def _draws(*ops: Any) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
+def _draws(*ops: object) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
     def register(distribution: Callable[..., Tensor]) -> Callable[..., Tensor]:
         _DISTRIBUTIONS.update(dict.fromkeys(ops, distribution))
         return distribution
@@ -114,7 +114,7 @@ def _integers(seed: Tensor, out: TensorSpec, given: dict[str, Any]) -> Tensor:
 
 
 @_draws(aten.randperm)
-def _permutation(seed: Tensor, out: TensorSpec, given: dict[str, Any]) -> Tensor:
+def _permutation(seed: Tensor, out: TensorSpec, given: dict[str, object]) -> Tensor:
     require(out.dtype in (torch.int32, torch.int64) and out.numel < 2**32 // 20)
     words, results = _words(seed, out.numel), [(out.shape, torch.int32)]
     kernel = Handwritten("random.h", "shuffled", out.shape, numbers=[words], results=results, tasks=1, cycles=out.numel)

@@ -63,7 +63,7 @@ def check_none(bad: Tensor, error: type[Exception], message: str) -> Check:
     return Check(reduce(cast(bad, torch.int32), range(bad.ndim), "max"), error, message)
 
 
-def _axes(x: Tensor, axes: Any) -> Sequence[int]:
+def _axes(x: Tensor, axes: Sequence[int] | int | None) -> Sequence[int]:
     return [axes] if isinstance(axes, int) else axes or range(x.ndim)
 
 
@@ -73,31 +73,31 @@ def _summand(x: Tensor, out: TensorSpec) -> Tensor:
 
 
 @lowers(aten.sum.default, aten.sum.dim_IntList)
-def _sum(out: TensorSpec, x: Tensor, axes: Any = None, *_: Any, **__: Any) -> Tensor:
+def _sum(out: TensorSpec, x: Tensor, axes: Sequence[int] | int | None = None, *_: object, **__: object) -> Tensor:
     return reshape(reduce(_summand(x, out), _axes(x, axes)), out.shape)
 
 
 @lowers(aten.prod.default, aten.prod.dim_int)
-def _prod(out: TensorSpec, x: Tensor, axis: int | None = None, *_: Any, **__: Any) -> Tensor:
+def _prod(out: TensorSpec, x: Tensor, axis: int | None = None, *_: object, **__: object) -> Tensor:
     return reshape(reduce(_summand(x, out), _axes(x, axis), "mul"), out.shape)
 
 
 @lowers(aten.mean.default, aten.mean.dim)
-def _mean(out: TensorSpec, x: Tensor, axes: Any = None, *_: Any, **__: Any) -> Tensor:
+def _mean(out: TensorSpec, x: Tensor, axes: Sequence[int] | int | None = None, *_: object, **__: object) -> Tensor:
     return reshape(mean(_summand(x, out), _axes(x, axes)), out.shape)
 
 
 def _extreme(op: str, whole: Sequence[Any], located: Any, location: Any, logical: Any) -> None:
     @lowers(*whole)
-    def value(out: TensorSpec, x: Tensor, axes: Any = None, *_: Any) -> Tensor:
+    def value(out: TensorSpec, x: Tensor, axes: Sequence[int] | int | None = None, *_: object) -> Tensor:
         return reshape(reduce(x, _axes(x, axes), op), out.shape)
 
     @lowers(logical.default, logical.dim, logical.dims)
-    def truth(out: TensorSpec, x: Tensor, axes: Any = None, *_: Any) -> Tensor:
+    def truth(out: TensorSpec, x: Tensor, axes: Sequence[int] | int | None = None, *_: object) -> Tensor:
         return value(out, cast(x, torch.bool), axes) if axes not in ([], ()) else cast(x, torch.bool)
 
     @lowers(located)
-    def value_and_index(outs: list[TensorSpec], x: Tensor, axis: int, *_: Any) -> list[Tensor]:
+    def value_and_index(outs: list[TensorSpec], x: Tensor, axis: int, *_: object) -> list[Tensor]:
         x = reshape(x, x.shape or [1])
         best = reduce(x, [axis], op)
 
@@ -108,7 +108,7 @@ def _extreme(op: str, whole: Sequence[Any], located: Any, location: Any, logical
         return [reshape(result, outs[0].shape) for result in (best, first)]
 
     @lowers(location)
-    def index(out: TensorSpec, x: Tensor, axis: int | None = None, *_: Any) -> Tensor:
+    def index(out: TensorSpec, x: Tensor, axis: int | None = None, *_: object) -> Tensor:
         return value_and_index([out], *((reshape(x, [x.numel]), 0) if axis is None else (x, axis)))[1]
 
 
@@ -117,30 +117,43 @@ _extreme("min", [aten.amin.default, aten.min.default], aten.min.dim, aten.argmin
 
 
 @lowers(aten.var_mean.correction)
-def _var_mean(outs: list[TensorSpec], x: Tensor, axes: Any = None, correction: Any = None, **_: Any) -> list[Tensor]:
+def _var_mean(
+    outs: list[TensorSpec],
+    x: Tensor,
+    axes: Sequence[int] | int | None = None,
+    correction: float | None = None,
+    **_: object,
+) -> list[Tensor]:
     """In float64, as in torch: the squares, or their sum, may lie outside the range that the result lies in."""
     results = moments(cast(x, torch.float64), _axes(x, axes), 1 if correction is None else correction)
     return [reshape(result, outs[0].shape) for result in reversed(results)]
 
 
 @lowers(aten.var.correction)
-def _var(out: TensorSpec, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _var(out: TensorSpec, x: Tensor, *args: object, **kwargs: object) -> Tensor:
     return _var_mean([out], x, *args, **kwargs)[0]
 
 
 @lowers(aten.std.correction)
-def _std(out: TensorSpec, *args: Any, **kwargs: Any) -> Tensor:
+def _std(out: TensorSpec, *args: object, **kwargs: object) -> Tensor:
     return pointwise(lambda v: v.unary("sqrt"), _var(out, *args, **kwargs))
 
 
 @lowers(aten.std_mean.correction)
-def _std_mean(outs: list[TensorSpec], *args: Any, **kwargs: Any) -> list[Tensor]:
+def _std_mean(outs: list[TensorSpec], *args: object, **kwargs: object) -> list[Tensor]:
     variance, centre = _var_mean(outs, *args, **kwargs)
     return [pointwise(lambda v: v.unary("sqrt"), variance), centre]
 
 
 @lowers(aten.linalg_vector_norm.default, aten.norm.Scalar, aten.norm.ScalarOpt_dim, aten.norm.ScalarOpt_dim_dtype)
-def _norm(out: TensorSpec, x: Tensor, power: Any = 2, axes: Any = None, *_: Any, **__: Any) -> Tensor:
+def _norm(
+    out: TensorSpec,
+    x: Tensor,
+    power: float | None = 2,
+    axes: Sequence[int] | int | None = None,
+    *_: object,
+    **__: object,
+) -> Tensor:
     x, axes, power = cast(x, COMPUTED_AS[out.dtype]), _axes(x, axes), 2 if power is None else power
     is_extreme = abs(power) == math.inf
     if power == 0:

@@ -16,7 +16,7 @@ from abele.torch_compat.schemas import OpOverload, written_arguments
 
 aten = torch.ops.aten
 Rule = Callable[..., Any]
-RULES: dict[Any, Rule] = {}
+RULES: dict[object, Rule] = {}
 
 
 class Decline(Exception):

@@ -183,12 +183,12 @@ def _upsampling(name: str, table: Callable[[_Axis], Taps], blends: bool = True) 
         )
 
     @lowers(getattr(aten, name).default)
-    def forward(out: TensorSpec, x: Tensor, size: Sequence[int], *settings: Any) -> Tensor:
+    def forward(out: TensorSpec, x: Tensor, size: Sequence[int], *settings: object) -> Tensor:
         found = tables(x, out, len(size), settings)
         return enlarge(x, out.shape) if only_repeats(found, x.shape) else resample(x, found)
 
     @lowers(getattr(aten, name + "_backward").default)
-    def backward(out: TensorSpec, grad: Tensor, size: Sequence[int], _: Any, *settings: Any) -> Tensor:
+    def backward(out: TensorSpec, grad: Tensor, size: Sequence[int], _: object, *settings: object) -> Tensor:
         found = tables(out, grad, len(size), settings)
         if only_repeats(found, out.shape):
             return block_sums(grad, out.shape)

@@ -1,7 +1,6 @@
 """Running sums, products and extremes."""
 
 import math
-from typing import Any
 
 import torch
 
@@ -44,9 +43,9 @@ def scan(x: Tensor, axis: int, op: int = _SUM) -> Tensor:
     return kernel.results[0]
 
 
-def _running(target: Any, op: int) -> None:
+def _running(target: object, op: int) -> None:
     @lowers(target)
-    def rule(out: TensorSpec, x: Tensor, axis: int, **_: Any) -> Tensor:
+    def rule(out: TensorSpec, x: Tensor, axis: int, **_: object) -> Tensor:
         require(out.dtype.is_floating_point or (out.dtype != torch.bool and op != _LOG_SUM))
         return scan(cast(x, out.dtype), axis, op)
 
@@ -56,7 +55,7 @@ _running(aten.cumprod.default, _PRODUCT)
 _running(aten.logcumsumexp.default, _LOG_SUM)
 
 
-def _running_extreme(target: Any, largest: bool) -> None:
+def _running_extreme(target: object, largest: bool) -> None:
     @lowers(target)
     def rule(outs: list[TensorSpec], x: Tensor, axis: int) -> list[Tensor]:
         rows = as_rows(cast(x, torch.int32) if x.dtype == torch.bool else x, axis)

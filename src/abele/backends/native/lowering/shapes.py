@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -64,7 +64,7 @@ def from_rows(rows: Tensor, shape: Sequence[int], axis: int) -> Tensor:
     return move_axis(reshape(rows, [*others, rows.shape[1]]), -1, axis)
 
 
-def _worked_out_now(*ops: Any) -> None:
+def _worked_out_now(*ops: object) -> None:
     """For ops that take no tensor."""
     for op in ops:
         lowers(op)(lambda out, *args, op=op, **_: known(op(*args, dtype=out.dtype, device="cpu")))
@@ -76,12 +76,12 @@ for _window in (aten.bartlett_window, aten.blackman_window, aten.hamming_window,
 
 
 @lowers(aten.eye.default, aten.eye.m)
-def _eye(out: TensorSpec, *_: Any, **__: Any) -> Tensor:
+def _eye(out: TensorSpec, *_: object, **__: object) -> Tensor:
     return pointwise(lambda row, column: row.eq(column), iota(out.shape, 0), iota(out.shape, 1), dtype=torch.bool)
 
 
 @lowers(aten.full.default)
-def _full(out: TensorSpec, shape: Any, value: Any, **_: Any) -> Tensor:
+def _full(out: TensorSpec, shape: Sequence[int], value: float, **_: object) -> Tensor:
     return full(out.shape, value, out.dtype)
 
 
@@ -102,13 +102,13 @@ def _arange(out: TensorSpec, *bounds: Any, **_: Any) -> Tensor:
     aten.to.dtype_layout,
     prims.convert_element_type.default,
 )
-def _same(out: TensorSpec, x: Tensor, *_: Any, **__: Any) -> Tensor:
+def _same(out: TensorSpec, x: Tensor, *_: object, **__: object) -> Tensor:
     return x
 
 
 @lowers(aten.reshape.default, aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
 @lowers(aten.view_copy.default, aten.unsqueeze_copy, aten.squeeze_copy)
-def _reshape(out: TensorSpec, x: Tensor, *_: Any) -> Tensor:
+def _reshape(out: TensorSpec, x: Tensor, *_: object) -> Tensor:
     return reshape(x, out.shape)
 
 
@@ -127,7 +127,7 @@ def transpose(out: TensorSpec | None, x: Tensor, first: int = -2, second: int = 
 
 
 @lowers(aten.expand.default, aten.expand_copy.default)
-def _expand(out: TensorSpec, x: Tensor, *_: Any, **__: Any) -> Tensor:
+def _expand(out: TensorSpec, x: Tensor, *_: object, **__: object) -> Tensor:
     return expand(x, out.shape)
 
 
@@ -141,7 +141,9 @@ def _one_of(shape: Sequence[int], axis: int, index: int) -> list[range]:
 
 
 @lowers(aten.slice.Tensor)
-def _slice(out: TensorSpec, x: Tensor, axis: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Tensor:
+def _slice(
+    out: TensorSpec, x: Tensor, axis: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Tensor:
     return x if out.shape == x.shape else crop(x, _slice_of(x.shape, axis, start, end, step))
 
 
@@ -162,14 +164,14 @@ def _unbind(outs: list[TensorSpec], x: Tensor, axis: int = 0) -> list[Tensor]:
     return [_select(out, x, axis, index) for index, out in enumerate(outs)]
 
 
-def _spans(parts: Sequence[Any], axis: int) -> list[range]:
+def _spans(parts: Sequence[Tensor | TensorSpec], axis: int) -> list[range]:
     ends = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
     return [range(start, end) for start, end in itertools.pairwise(ends)]
 
 
 @lowers(aten.split.Tensor, aten.split_with_sizes.default, aten.unsafe_split_with_sizes.default)
 @lowers(aten.split_with_sizes_copy.default)
-def _split(outs: list[TensorSpec], x: Tensor, sizes: Any, axis: int = 0) -> list[Tensor]:
+def _split(outs: list[TensorSpec], x: Tensor, sizes: Sequence[int] | int, axis: int = 0) -> list[Tensor]:
     return [crop(x, along(x.shape, axis, span)) for span in _spans(outs, axis)]
 
 
@@ -195,12 +197,14 @@ def _stack(out: TensorSpec, parts: Sequence[Tensor], axis: int = 0) -> Tensor:
 
 
 @lowers(aten.constant_pad_nd.default)
-def _pad(out: TensorSpec, x: Tensor, margins: Sequence[int], value: Any = 0) -> Tensor:
+def _pad(out: TensorSpec, x: Tensor, margins: Sequence[int], value: float = 0) -> Tensor:
     return pad(x, list(zip(margins[::2], margins[1::2], strict=True))[::-1], value)
 
 
 @lowers(aten.slice_backward.default)
-def _slice_backward(out: TensorSpec, grad: Tensor, shape: Any, axis: int, start: int, end: int, step: int) -> Tensor:
+def _slice_backward(
+    out: TensorSpec, grad: Tensor, shape: Sequence[int], axis: int, start: int, end: int, step: int
+) -> Tensor:
     if grad.shape == out.shape:
         return grad
     return from_boxes(out.shape, out.dtype, [(_slice_of(out.shape, axis, start, end, step), grad)])
@@ -210,19 +214,25 @@ _slice_backward.takes_empty = True  # type: ignore[attr-defined]
 
 
 @lowers(aten.select_backward.default)
-def _select_backward(out: TensorSpec, grad: Tensor, shape: Any, axis: int, index: int) -> Tensor:
+def _select_backward(out: TensorSpec, grad: Tensor, shape: Sequence[int], axis: int, index: int) -> Tensor:
     box = _one_of(out.shape, axis, index)
     return from_boxes(out.shape, out.dtype, [(box, reshape(grad, map(len, box)))])
 
 
-def _written_over(x: Tensor, value: Tensor, target: Any) -> Tensor:
+def _written_over(x: Tensor, value: Tensor, target: Callable[[Point], Point]) -> Tensor:
     pieces = [Piece(x, lambda index: index), Piece(cast(value, x.dtype), target)]
     return Assembly(x.shape, x.dtype, pieces, disjoint=False)
 
 
 @lowers(aten.slice_scatter.default)
 def _slice_scatter(
-    out: TensorSpec, x: Tensor, value: Tensor, axis: int = 0, start: Any = None, end: Any = None, step: int = 1
+    out: TensorSpec,
+    x: Tensor,
+    value: Tensor,
+    axis: int = 0,
+    start: int | None = None,
+    end: int | None = None,
+    step: int = 1,
 ) -> Tensor:
     box = _slice_of(x.shape, axis, start, end, step)
     require(value.shape == tuple(map(len, box)))
@@ -236,7 +246,7 @@ def _select_scatter(out: TensorSpec, x: Tensor, value: Tensor, axis: int, index:
     return _written_over(x, reshape(value, map(len, box)), lambda index: within(box, index))
 
 
-def _on_diagonal(rank: int, offset: int = 0, first: int = 0, second: int = 1) -> Any:
+def _on_diagonal(rank: int, offset: int = 0, first: int = 0, second: int = 1) -> Callable[[Point], Point]:
     """Where each element of a diagonal lies. The diagonal is its last axis."""
 
     def locate(index: Point) -> Point:
@@ -264,7 +274,7 @@ def _diag_embed(out: TensorSpec, x: Tensor, offset: int = 0, first: int = -2, se
 
 
 @lowers(aten.diagonal_backward.default)
-def _diagonal_backward(out: TensorSpec, grad: Tensor, shape: Any, *which: int) -> Tensor:
+def _diagonal_backward(out: TensorSpec, grad: Tensor, shape: Sequence[int], *which: int) -> Tensor:
     return _diag_embed(out, grad, *which)
 
 
@@ -278,7 +288,7 @@ class BoxSum(Assembly):
         self.hull = _around([_hull(first), _hull(second)])
 
     @cached_property
-    def _whole(self) -> Any:
+    def _whole(self) -> object:
         return from_boxes(self.shape, self.dtype, _boxes(self))
 
     def __getattr__(self, name: str) -> Any:
@@ -357,7 +367,7 @@ def _triu(out: TensorSpec, x: Tensor, diagonal: int = 0) -> Tensor:
     return pointwise(lambda v, row, col: (col - row >= diagonal).where(v, 0), x, iota(x.shape, -2), iota(x.shape, -1))
 
 
-def _strided(flat: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> Any:
+def _strided(flat: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> Callable[[Point], Point]:
     require(0 <= offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) < flat.numel)
 
     def locate(index: Point) -> Point:

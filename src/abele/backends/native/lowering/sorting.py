@@ -1,7 +1,5 @@
 """Sorting, the largest elements, and searches in what is sorted."""
 
-from typing import Any
-
 import torch
 
 from abele.backends.native.lowering.elementwise import common_dtype
@@ -56,21 +54,29 @@ def _ranked(x: Tensor, axis: int, count: int | None, descending: bool, how: int)
 
 @lowers(aten.sort.default, aten.sort.stable)
 def _sort(
-    outs: list[TensorSpec], x: Tensor, dim: int = -1, descending: bool = False, stable: Any = False
+    outs: list[TensorSpec], x: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = False
 ) -> list[Tensor]:
     by_radix = x.ndim == 1 and x.numel >= _RADIX_LENGTH and not (descending or x.dtype.is_floating_point)
     return _ranked(x, dim, None, descending, _STABLE if stable or by_radix else _UNSTABLE)
 
 
 @lowers(aten.topk.default)
-def topk(outs: Any, x: Tensor, count: int, axis: int = -1, largest: bool = True, in_order: bool = True) -> list[Tensor]:
+def topk(
+    outs: list[TensorSpec], x: Tensor, count: int, axis: int = -1, largest: bool = True, in_order: bool = True
+) -> list[Tensor]:
     require(x.dtype != torch.bool)
     return _ranked(x, axis, count, largest, _LEAST_IN_ORDER if in_order else _LEAST)
 
 
 @lowers(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
 def _search(
-    out: TensorSpec, edges: Tensor, x: Any, right: bool = False, side: Any = None, sorter: Any = None, **_: Any
+    out: TensorSpec,
+    edges: Tensor,
+    x: Tensor | float,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Tensor | None = None,
+    **_: object,
 ) -> Tensor:
     """A binary search, with every element at the same step."""
     require(edges.ndim and sorter is None and side in (None, "right", *["left"] * (not right)))
@@ -92,6 +98,6 @@ def _search(
 
 
 @lowers(aten.bucketize.Tensor, aten.bucketize.Scalar)
-def _bucketize(out: TensorSpec, x: Any, edges: Tensor, **options: Any) -> Tensor:
+def _bucketize(out: TensorSpec, x: Tensor | float, edges: Tensor, **options: object) -> Tensor:
     require(edges.ndim == 1)
     return _search(out, edges, x, **options)

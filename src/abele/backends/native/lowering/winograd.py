@@ -7,7 +7,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -26,6 +26,9 @@ from abele.backends.native.tensor import (
     permute,
     reshape,
 )
+
+if TYPE_CHECKING:
+    from abele.backends.native.lowering.convolution import Window
 
 Matrix = Sequence[Sequence[float]]
 _INPUTS = ((1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, 1, 0, -1))
@@ -62,7 +65,7 @@ def _transformed(
     return from_boxes([len(by), len(by), *shape], torch.float32, boxes, order=order)
 
 
-def pays(x: Tensor, weight: Tensor, counts: Sequence[int], groups: int, windows: Sequence[Any]) -> bool:
+def pays(x: Tensor, weight: Tensor, counts: Sequence[int], groups: int, windows: Sequence["Window"]) -> bool:
     if groups > 1 or any(w.stride > 1 or w.dilation > 1 or w.padding > 2 for w in windows):
         return False
     if weight.shape[2:] != (3, 3) or min(weight.shape[:2]) < _FEWEST_CHANNELS or min(counts) < 4:
