@@ -31,7 +31,7 @@ class Source(Protocol):
     def close(self, taken: bool = False) -> None: ...
 
 
-class LiveState(defaultdict[Tensor, Any]):
+class LiveState(defaultdict[Any, Any]):
     """`optimizer.state` while a device has it. Any use first fetches it, so training pays only when someone looks.
 
     Deep copies and pickles are torch's plain `defaultdict`.
