@@ -130,9 +130,9 @@ def _filled(tensor: Tensor) -> Tensor:
         return tensor
     with entry.lock:
         if entry.value is not None:
-            entry.on_use()
             with no_modes(), no_function_modes(), torch._C._DisableFuncTorch(), torch.inference_mode(False):
                 entry.real.data.copy_(entry.value)
+            entry.on_use()
             entry.value = None
         return entry.real
 
@@ -185,8 +185,9 @@ class Waiting:
 
     def end(self) -> None:
         """Bring home what is still waiting."""
-        for at in list(self._unused):
-            _home(self.users[at])
+        for user, value in zip(self.users, self._values, strict=True):
+            if waits_for(user, value):
+                _home(user)
 
 
 def waits_for(tensor: Tensor, value: Tensor) -> bool:
