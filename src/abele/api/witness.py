@@ -104,6 +104,8 @@ class Witness:
         found |= {self._name("its change to ", index): roots[index] for index in (*plan.written, *plan.moved)}
         changed = [i for i, old in self._old_gradients.items() if i in plan.gradients or roots[i].grad is not old]
         found |= {self._name(_GRADIENT, i): gradient for i in changed if (gradient := roots[i].grad) is not None}
+        if not all(tensor.is_cpu for tensor in found.values()):
+            raise Disagreement("it leaves a tensor on a GPU")
         skipped = {name for name in self._expected if name.startswith(f"{_GRADIENT}its results")}
         if plan.backward:
             found |= self._slopes(results, on_second_order)

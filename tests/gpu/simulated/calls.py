@@ -167,6 +167,14 @@ def test_abele_compile_leaves_a_model_on_a_gpu_to_pytorch():
         assert_close(train(abele.compile), train(lambda step: step))
 
 
+@pytest.mark.parametrize("step", [lambda x: x.to("cuda:1") * 2, lambda x: torch.ones(2, device="cuda:1")])
+def test_abele_compile_leaves_a_step_that_makes_a_gpus_tensors_to_pytorch(step):
+    compiled = abele.compile(step)
+    with pytest.warns(UserWarning, match="on a GPU"):
+        for x in torch.randn(3, 2):
+            assert (result := compiled(x)).is_cuda and torch.equal(result, step(x))
+
+
 def test_a_counted_loop_is_part_of_the_graph():
     model, x = infer(lambda m, x: poptorch.for_loop(5, lambda h: h.cos() + x, [x])[0]), torch.zeros(3)
     model(x + 1)
