@@ -5,8 +5,10 @@ import functools
 import gc
 import operator
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
+
+import numpy as np
 
 from abele.capture.places import ATTRIBUTES, CELL, CONTENTS, DRAWS, ITEMS, Key, Table
 
@@ -16,10 +18,63 @@ _END = (None,)
 
 
 class Watch:
-    """The collector lists what an object holds, whatever its class, and runs none of that class's code."""
+    """A model has thousands of dicts, which each call finds outside the cache. So their versions are looked at first."""
 
     def __init__(self, tables: Iterable[Table], skipped: Collection[Key]) -> None:
         """It starts from the world as it is now, and overlooks the `skipped` places."""
+        self._tables, self._skipped = list(tables), skipped
+        self._all = _Contents(self._tables, skipped)
+        self._split([_dict_of(table) if _has_versions() else None for table in self._tables])
+
+    def _split(self, dicts: list[object]) -> None:
+        """Each table has a dict whose version stands for it, or else None."""
+        self._dicts = dicts
+        self._read = _version_reader([each for each in dicts if each is not None])
+        self._versions = self._read().tobytes()
+        others = [table for table, each in zip(self._tables, dicts, strict=True) if each is None]
+        self._others = _Contents(others, self._skipped)
+
+    def is_quiet(self) -> bool:
+        if (now := self._read()).tobytes() == self._versions:
+            return self._others.are_same()
+        if not self._all.are_same():
+            return False
+        # Such a dict is likely to be written again, as a script's globals are.
+        is_same = iter(now == np.frombuffer(self._versions, np.uint64))
+        self._split([each if each is not None and next(is_same) else None for each in self._dicts])
+        return True
+
+
+def _dict_of(table: Table) -> object:
+    """The one that holds all of the table, if there is one."""
+    owner = table.owner
+    if table.access is ITEMS:
+        return None if issubclass(type(owner), OrderedDict) and table.held else owner  # Its order is kept apart.
+    if table.access is not ATTRIBUTES or hasattr(type(owner), "__slots__"):
+        return None
+    return gc.get_referents(vars(owner))[0] if issubclass(type(owner), type) else _attributes(owner)
+
+
+def _version_reader(dicts: Sequence[object]) -> Callable[[], np.ndarray]:
+    """Up to Python 3.13, the word after a dict's length changes with each write. The caller keeps the dicts alive."""
+    words = np.array([id(each) + object.__basicsize__ + 8 for each in dicts or [_PLAIN]], np.intp) // 8
+    memory = (ctypes.c_uint64 * int(np.ptp(words) + 1)).from_address(int(words.min()) * 8)
+    return functools.partial(np.frombuffer(memory, np.uint64).take, words - words.min())
+
+
+@functools.cache
+def _has_versions() -> bool:
+    probe = type("Probe", (), {})()
+    read, seen = _version_reader([vars(probe)]), set()
+    for probe.number in range(100):  # Enough for the interpreter to take its shortcuts.
+        seen.add(read().tobytes())
+    return len(seen) == 100
+
+
+class _Contents:
+    """The collector lists what an object holds, whatever its class, and runs none of that class's code."""
+
+    def __init__(self, tables: Iterable[Table], skipped: Collection[Key]) -> None:
         self._empty: list[object] = []
         self._wholes: list[object] = []
         self._parts: list[Callable[[], tuple[object, ...]]] = []
@@ -38,7 +93,7 @@ class Watch:
         owner: Any = table.owner
         if table.access is ATTRIBUTES:
             owner = _attributes(table.owner)
-            if owner is None or hasattr(type(table.owner), "__slots__"):
+            if (owner is None and not isinstance(table.owner, np.random.BitGenerator)) or hasattr(type(table.owner), "__slots__"):
                 self._wholes += [table.owner, _END]
             if owner and len(gc.get_referents(owner)) < len(owner):  # As a class's, which is only a view.
                 return self._parts.append(functools.partial(tuple, owner.values()))
@@ -61,7 +116,9 @@ class Watch:
     def _now(self) -> tuple[object, ...]:
         return tuple(gc.get_referents(*self._wholes, *map(operator.call, self._parts)))
 
-    def is_quiet(self) -> bool:
+    def are_same(self) -> bool:
+        if not (self._wholes or self._parts):
+            return not any(self._empty)
         try:
             now = self._now()
         except (LookupError, RuntimeError):
