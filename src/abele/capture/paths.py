@@ -126,6 +126,13 @@ class Paths:
                 self._leave_python()
         return outputs, path.capture
 
+    def is_simple(self) -> bool:
+        """Whether `run` adds nothing to the engine's own, as long as that keeps its code and nothing fails."""
+        path = self.path
+        is_settled = self.traced == [path] and not (self._python or path.settler.is_provisional)
+        has_own = path.capture.is_exact or path.capture.objects or path.capture.rebound or self.given.mirrored
+        return is_settled and not (has_own or path.host.has_state())
+
     def _trace_again(self, example: Example) -> None:
         path, others = self.path, [each for each in (*self.traced, self._python) if each and each is not self.path]
         self.engine.drop([other.variant for other in others])

@@ -18,7 +18,7 @@ _END = (None,)
 
 
 class Watch:
-    """A model has thousands of dicts, which each call finds outside the cache. So their versions are looked at first."""
+    """A model has thousands of dicts, which each call finds outside the cache. So their versions are read first."""
 
     def __init__(self, tables: Iterable[Table], skipped: Collection[Key]) -> None:
         """It starts from the world as it is now, and overlooks the `skipped` places."""
@@ -59,7 +59,7 @@ def _version_reader(dicts: Sequence[object]) -> Callable[[], np.ndarray]:
     """Up to Python 3.13, the word after a dict's length changes with each write. The caller keeps the dicts alive."""
     words = np.array([id(each) + object.__basicsize__ + 8 for each in dicts or [_PLAIN]], np.intp) // 8
     memory = (ctypes.c_uint64 * int(np.ptp(words) + 1)).from_address(int(words.min()) * 8)
-    return functools.partial(np.frombuffer(memory, np.uint64).take, words - words.min())
+    return functools.partial(np.frombuffer(memoryview(memory), np.uint64).__getitem__, words - words.min())
 
 
 @functools.cache
@@ -93,7 +93,7 @@ class _Contents:
         owner: Any = table.owner
         if table.access is ATTRIBUTES:
             owner = _attributes(table.owner)
-            if (owner is None and not isinstance(table.owner, np.random.BitGenerator)) or hasattr(type(table.owner), "__slots__"):
+            if hasattr(type(table.owner), "__slots__"):
                 self._wholes += [table.owner, _END]
             if owner and len(gc.get_referents(owner)) < len(owner):  # As a class's, which is only a view.
                 return self._parts.append(functools.partial(tuple, owner.values()))

@@ -255,6 +255,28 @@ class Engine:
         """Run one call, fetching each input when a replica needs it and delivering each output when it is due."""
         self._call(fetch, deliver, None)
 
+    def run_at(
+        self, compiled: Compiled, run: Callable[[Iterable[int]], None], addresses: Iterable[int], times: Tensor
+    ) -> bool:
+        """Run the `compiled` code for a `Direct`. False, with nothing changed, if it is not what is due, or fails."""
+        with self.lock:
+            is_checked = self._store.optimizer and torch.is_anomaly_enabled() != self.compiler.anomalies
+            if is_checked or self._events is not None or self._ready() is not compiled:
+                return False
+            self.level_copies.clear()
+            self._times, began = None, time.perf_counter()
+            try:
+                run(addresses)
+            except Exception:
+                if compiled.executable.position is None:
+                    raise
+                return False
+            self._times = times, began, (ended := time.perf_counter())
+            compiled.seconds += ended - began
+            self._calls += 1
+            self.variant.micro_batches += 1
+            return True
+
     def _call(self, inputs: Tensors | Fetch, deliver: Deliver | None, detour: Detour | None) -> Tensors:
         # Entering all the modes takes longer than a small model runs.
         if torch.is_inference_mode_enabled() or torch.is_autocast_enabled(self.device.type):

@@ -53,8 +53,7 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 
 
-def is_profiling() -> bool:
-    return torch.autograd._profiler_enabled()
+is_profiling: Callable[[], bool] = torch.autograd._profiler_enabled
 
 
 def without_hooks(module: torch.nn.Module) -> torch.nn.Module:

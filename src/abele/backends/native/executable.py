@@ -186,14 +186,19 @@ class Executable:
     def at_addresses(self, names: list[str], fixed: Tensors) -> Callable[[Iterable[int]], None]:
         """A quicker `run` for a program of one micro-batch, which is given where the named streams lie."""
         registers, places = self._registers, [self._laid_out.streams[name] for name in names]
+        laid_out, is_alone = self._laid_out, self._laid_out.widest <= 1 and not self._threads
         lasting = [(self._laid_out.streams[name], tensor) for name, tensor in fixed.items()]
 
         def run(addresses: Iterable[int]) -> None:
-            for register, address in zip(places, addresses, strict=True):
+            for register, address in zip(places, addresses):  # noqa: B905
                 registers[register] = address
             for register, tensor in lasting:
                 registers[register] = tensor.data_ptr()
-            self._on_threads({}, None, None, None)
+            if self._is_set_up and is_alone:
+                registers[laid_out.replica] = -1
+                self._follow(laid_out.main, {}, None, None)
+            else:
+                self._on_threads({}, None, None, None)
 
         return run
 

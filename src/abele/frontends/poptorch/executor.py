@@ -8,7 +8,7 @@ import inspect
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -177,19 +177,26 @@ class PoplarExecutor(Timed, PrivateNames):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run the module on a batch. The first call compiles it."""
-        arguments = self._signature.bind(args, kwargs)
         with self._lock:
-            if not self._is_attached:
-                self._check_online("run a model on", "Use model.compile(inputs) instead of model(inputs).")
-                self.attachToDevice() if self._executable else self._compile(arguments)
-            program, tensors = self._program_for(arguments)
+            program = self._executable
+            tensors: Sequence[torch.Tensor]
+            if program and self._is_attached and not kwargs and program.takes_as_usual(args):
+                arguments, tensors, is_usual = program.arguments, args, True
+            else:
+                arguments, is_usual = self._signature.bind(args, kwargs), False
+                if not self._is_attached:
+                    self._check_online("run a model on", "Use model.compile(inputs) instead of model(inputs).")
+                    self.attachToDevice() if self._executable else self._compile(arguments)
+                program, tensors = self._program_for(arguments)
             if not self._ownership.is_level(program.engine):
                 self.copyWeightsToDevice()
             if self._training:
                 self._catch_up()
             try:
-                with self._channel.tracepoint("modelExecution") if is_profiling() else _NO_TRACEPOINT:
-                    return program.run(arguments, tensors)
+                if not is_profiling():
+                    return program.run(arguments, tensors, is_usual)
+                with self._channel.tracepoint("modelExecution"):
+                    return program.run(arguments, tensors, is_usual)
             except AbeleError as error:
                 raise from_engine(error) from error
 

@@ -6,9 +6,9 @@ import itertools
 import math
 import time
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 
@@ -23,7 +23,8 @@ from abele.frontends.poptorch import enums, optim_spec, optim_state
 from abele.frontends.poptorch.errors import Error
 from abele.frontends.poptorch.names import input_name, unknown_anchor
 from abele.frontends.poptorch.options import Options
-from abele.frontends.poptorch.ownership import Ownership, Transient
+from abele.frontends.poptorch.ownership import Ownership
+from abele.frontends.poptorch.results import for_caller, joined
 from abele.frontends.poptorch.settings import require
 from abele.frontends.poptorch.stale import Staleness
 from abele.frontends.poptorch.ways import IpuWays
@@ -32,8 +33,10 @@ from abele.ir import CHANGED, REBOUND, Grouping, Model, OutputMode, StepConfig, 
 from abele.ir.memory import copy_into
 from abele.optim import OptimizerSpec
 from abele.runtime import Engine, distributed
+from abele.runtime.direct import Direct, is_as_slot
 from abele.sdk.fates import nearest
 from abele.sdk.names import FINAL_LOSS_SCALE, UPDATED, watch_for
+from abele.torch_compat.checks import same_kinds
 from abele.torch_compat.lending import is_alone, leave_files
 
 ReplicaGroups = Mapping[str, tuple[enums.CommGroupType, int, enums.VariableRetrievalMode]]
@@ -43,6 +46,7 @@ _KINDS: dict[int, Literal["all", "final", "sum", "every"]] = {
     enums.OutputMode.All: "all",
     enums.OutputMode.Sum: "sum",
 }
+Result = TypeVar("Result")
 
 
 class CompiledModule:
@@ -114,6 +118,10 @@ class CompiledModule:
         if options.connection_type != enums.ConnectionType.Never:
             self.engine.compile()
         self.anchored: Tensors = {}
+        self._trains = spec is not None
+        #: The code that was last looked at for direct calls.
+        self._considered: object = None
+        self._direct: Direct | None = None
         self._synthetic = self._synthetic_inputs()
         self.staleness = Staleness(own, Ownership.of(module)) if is_on_ipu else None
         self.compile_seconds = time.perf_counter() - start
@@ -178,27 +186,29 @@ class CompiledModule:
 
     # Calls
 
-    def _first_micro_batch(self, tensors: list[torch.Tensor]) -> Tensors:
+    def _first_micro_batch(self, tensors: Sequence[torch.Tensor]) -> Tensors:
         first = {}
         for (name, spec), tensor in zip(self.inputs.items(), tensors, strict=True):
             part = plain_tensor(tensor)[: spec.shape[0]] if spec.shape else plain_tensor(tensor)
             first[name] = part if type(part) is type(tensor) else part.as_subclass(type(tensor))
         return first
 
-    def run(self, arguments: Arguments, tensors: list[torch.Tensor]) -> Any:
-        inputs = self._synthetic or {name: narrow(t, name) for name, t in zip(self.inputs, tensors, strict=True)}
-        engine, first = self.engine, functools.partial(self._first_micro_batch, tensors)
+    def run(self, arguments: Arguments, tensors: Sequence[torch.Tensor], is_usual: bool = False) -> Any:
+        """`is_usual`: the tensors are all the arguments, and `takes_as_usual` has passed them."""
+        first = functools.partial(self._first_micro_batch, tensors)
         if self.staleness:
             self.staleness.check(first)
-        if engine.optimizer:
-            run, weights = functools.partial(self.paths.run, inputs, first), self.module_weights
-            try:
-                outputs, capture = weights.owner.train(engine, run, weights.written)
-            finally:
-                if self.staleness:
-                    self.staleness.note_versions()
-        else:
-            outputs, capture = self.paths.run(inputs, first)
+        if is_usual and (direct := self._direct):
+            results = self._training(functools.partial(direct, tensors)) if self._trains else direct(tensors)
+            if results is not None:
+                template = self.paths.path.capture.result
+                is_one = type(template) is torch.Tensor
+                return for_caller(results[0]) if is_one else with_tensors(template, map(for_caller, results))
+        inputs = self._synthetic or {name: narrow(t, name) for name, t in zip(self.inputs, tensors, strict=True)}
+        run = functools.partial(self.paths.run, inputs, first)
+        outputs, capture = self._training(run) if self._trains else run()
+        if self.engine.variant.compiled is not self._considered:
+            self._consider_direct_calls(arguments, tensors)
         self._note_draws()
         if len(outputs) > capture.result_count:
             self._return_changed_inputs(outputs, tensors)
@@ -206,11 +216,35 @@ class CompiledModule:
             self._return_rebound(capture, outputs, arguments)
         if self.anchors:
             self.anchored = {short: self._anchored(name, outputs) for short, name in self.anchors.items()}
-        results = [_for_caller(outputs[f"{RESULT}{index}"]) for index in range(capture.result_count)]
+        results = [for_caller(joined(outputs[f"{RESULT}{index}"])) for index in range(capture.result_count)]
         result = with_tensors(capture.result, results)
         return static_caches.put_back(result, arguments) if self._has_caches else result
 
-    def _return_changed_inputs(self, outputs: Tensors, tensors: list[torch.Tensor]) -> None:
+    def _training(self, run: Callable[[], Result]) -> Result:
+        weights = self.module_weights
+        try:
+            return weights.owner.train(self.engine, run, weights.written)
+        finally:
+            if self.staleness:
+                self.staleness.note_versions()
+
+    def _consider_direct_calls(self, arguments: Arguments, tensors: Sequence[torch.Tensor]) -> None:
+        """Where a call is only tensors in and tensors out, the next one like it can skip all that serves the rest."""
+        engine, capture = self.engine, self.capture
+        self._considered, self._direct = engine.variant.compiled, None
+        results = [f"{RESULT}{index}" for index in range(capture.result_count)]
+        if self._synthetic or self.anchors or not (self.paths.is_simple() and Direct.fits(engine)):
+            return
+        is_flat = list(map(id, arguments.args[: arguments.positional])) == list(dict.fromkeys(map(id, tensors)))
+        if not is_flat or len(tensors) != arguments.positional or arguments.keywords:
+            return
+        if engine.outputs.keys() == set(results) and all(map(is_as_slot, tensors, self.inputs.values())):
+            self._direct, self._are_as_usual = Direct(engine, results), same_kinds(tensors)
+
+    def takes_as_usual(self, args: Sequence[object]) -> bool:
+        return self._direct is not None and len(args) == len(self.inputs) and self._are_as_usual(*args)
+
+    def _return_changed_inputs(self, outputs: Tensors, tensors: Sequence[torch.Tensor]) -> None:
         for name, tensor in zip(self.inputs, tensors, strict=True):
             if (changed := outputs.get(CHANGED + name)) is not None and not self._synthetic:
                 if grouping := self.engine.config.input_groups.get(name):
@@ -218,13 +252,13 @@ class CompiledModule:
                 copy_into(plain_tensor(tensor).detach(), changed.reshape(tensor.shape))
 
     def _return_rebound(self, capture: Capture, outputs: Tensors, arguments: Arguments) -> None:
-        tensors = (_joined(outputs[f"{REBOUND}{index}"]) for index in itertools.count())
+        tensors = (joined(outputs[f"{REBOUND}{index}"]) for index in itertools.count())
         for place, template in capture.rebound:
             place._replace(root=arguments.named()).set(with_tensors(template, tensors))
 
     def _anchored(self, name: str, outputs: Tensors) -> torch.Tensor:
         if name in outputs:
-            return _for_caller(optim_state.as_anchored(name, outputs[name], self.engine.optimizer))
+            return for_caller(joined(optim_state.as_anchored(name, outputs[name], self.engine.optimizer)))
         values = optim_state.hyperparameters(self.engine.optimizer) if self.engine.optimizer else {}
         if name not in values:
             raise unknown_anchor(name, self.tensor_names())
@@ -288,35 +322,3 @@ def _micro_batch(tensor: torch.Tensor, options: Options) -> TensorSpec:
     )
     dtype = torch.float32 if tensor.dtype == torch.float64 else tensor.dtype
     return TensorSpec((batch // parts, *shape[1:]) if shape else (), dtype)
-
-
-def _refuse_backward(*args: object, **kwargs: object) -> None:
-    raise Error(
-        "backward() cannot be called explicitly on outputs of a PopTorch model. If you're using a trainingModel, the "
-        "backwards pass is performed automatically when invoking the model. If you're using an inferenceModel, you "
-        "should use a trainingModel instead."
-    )
-
-
-_NO_BACKWARD = Transient(_refuse_backward)
-
-
-def _joined(rows: torch.Tensor) -> torch.Tensor:
-    """An output of the engine, [iterations, accumulation, replicas, ...], joined along the batch."""
-    iterations, accumulation, replicas, *shape = rows.shape
-    if (count := iterations * accumulation * replicas) != 1:
-        shape = [count * shape[0], *shape[1:]] if shape else [count]
-    return rows.reshape(shape)
-
-
-def _for_caller(rows: torch.Tensor) -> torch.Tensor:
-    tensor = narrow(_joined(rows), "An output")
-    if tensor.dtype is torch.int64:
-        wide, tensor = tensor, tensor.int()
-        if not torch.equal(wide, tensor.long()):
-            raise Error(
-                f"An output holds {wide[wide != tensor][0].item()}, which does not fit in int32, as int64 results "
-                "must. Return it in two parts, or as a float."
-            )
-    tensor.backward = _NO_BACKWARD  # type: ignore[method-assign]
-    return tensor

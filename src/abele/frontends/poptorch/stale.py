@@ -50,7 +50,8 @@ class Staleness:
         premises, self._calls = paths.path.settler.premises, self._calls + 1
         if premises is not self._premises:
             self._premises, self._roles = premises, self._roles_now()
-        is_quiet = premises.is_quiet() and autocast_dtype() is paths.given.autocast and self._roles_now() == self._roles
+        is_quiet = premises.is_quiet() and autocast_dtype() is paths.given.autocast
+        is_quiet = is_quiet and (not self._roles or self._roles_now() == self._roles)
         if is_quiet and self._calls < self._next and list(map(version_of, self._tensors)) == self._versions:
             return
         with InterruptGuard() as guard:  # A Ctrl-C must not leave the lock taken.
