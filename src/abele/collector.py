@@ -14,3 +14,14 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextlib.contextmanager
+def only_young_collected() -> Iterator[None]:
+    """For a job that leaves large garbage too. A full collection looks at all that every library holds."""
+    before = gc.get_threshold()
+    gc.set_threshold(*before[:2], 2**30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)

@@ -17,6 +17,7 @@ from abele.api.signature import numbers_in
 from abele.api.witness import Witness
 from abele.api.world import Restless
 from abele.capture.structure import tensors_in
+from abele.collector import only_young_collected
 from abele.errors import GuardFailed, Untraceable
 from abele.ir.trees import Args, Kwargs
 from abele.runtime.settings import Settings
@@ -177,7 +178,7 @@ class Compiled:
                 self._varying.add(name)  # type: ignore[arg-type]
         recording = Recording(self._function, args, kwargs, self._restless, self._varying, self._met)
         try:
-            with GENERATOR_LOCK, warnings.catch_warnings(action="ignore"):
+            with GENERATOR_LOCK, only_young_collected(), warnings.catch_warnings(action="ignore"):
                 plan = recording.plan()
         finally:
             self._modules = recording.modules

@@ -17,6 +17,7 @@ from abele.capture.structure import tensors_in
 from abele.capture.tracing import Run, Tracing
 from abele.capture.weights import Weight, weights_of
 from abele.capture.witness import Witness
+from abele.collector import only_young_collected
 from abele.errors import AbeleError, ChangesInBranch, ChangesTrained, GuardFailed, Untraceable
 from abele.ir import CHANGED, Routine, Tensors
 from abele.passes.differentiate import MicroStep, Tracer
@@ -55,7 +56,7 @@ class Settler:
 
     def __call__(self, tracer: Tracer, held: Tensors) -> tuple[MicroStep, Tensors]:
         capture = self.capture
-        with GENERATOR_LOCK, capture.given.ways.compiling(), remembering_answers():
+        with GENERATOR_LOCK, only_young_collected(), capture.given.ways.compiling(), remembering_answers():
             self._begin(tracer, held)
             try:
                 step = self._python(None) if tracer.is_eager else self._step()

@@ -17,6 +17,9 @@ from abele.runtime.settings import Settings
 from abele.runtime.store import Store
 from abele.runtime.variant import Compiled, Variant
 
+#: In seconds. A short wait is soon forgotten, and the cache spares it from the second run on, so it hardly counts.
+_UNCOUNTED, _LEAST_COST = 1.1, 0.08
+
 
 class Compiler:
     def __init__(self, store: Store, settings: Settings) -> None:
@@ -105,7 +108,8 @@ class Compiler:
             saving += compiler.update_saving(state.plan, state.shared) / (config.accumulation * config.replicas)
         if saving <= 0:
             return math.inf, "native code would be no faster"
-        return cost / saving, f"compiling pays only after {cost / saving:.0f} micro-batches"
+        count = max(cost - _UNCOUNTED, _LEAST_COST) / saving
+        return count, f"compiling pays only after {count:.0f} micro-batches"
 
     def stages(self, variant: Variant) -> dict[str, str]:
         if not variant.step.routine:

@@ -27,8 +27,8 @@ from abele.ir.trees import leaves
 from abele.torch_compat.lending import bytes_of
 from abele.torch_compat.schemas import OpOverload
 
-#: A routine with fewer nodes is planned in a fraction of a second.
-_LONG = 1000
+#: A routine with fewer nodes is planned in less time than it takes to find the key.
+_LONG = 100
 
 
 @dataclass(eq=False)
