@@ -12,6 +12,7 @@ from torch import fx
 from abele.backends.blame import blame
 from abele.backends.interface import Backend, Binding, Options, Unbound
 from abele.backends.interpreter import Interpreter
+from abele.backends.overwriting import overwriting
 from abele.ir import Routine, TensorSpec, constant, spec_of
 from abele.ir.program import Program
 from abele.ir.trees import Args, Kwargs, leaves, map_leaves
@@ -171,7 +172,7 @@ def _interpreter(program: Program, options: Options, binding: Binding) -> Interp
 
     def choose(node: fx.Node) -> Callable[..., object]:
         """Untrained weights are rounded once."""
-        kernel = kernel_for(node, choose)
+        kernel = overwriting(node) or kernel_for(node, choose)
         if node.target is not round_weights or not (program.frozen and node.meta.get("lasts")):
             return kernel
         return lambda *args: rounded[node] if node in rounded else rounded.setdefault(node, kernel(*args))

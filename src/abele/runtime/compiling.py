@@ -18,7 +18,9 @@ from abele.runtime.store import Store
 from abele.runtime.variant import Compiled, Variant
 
 #: In seconds. A short wait is soon forgotten, and the cache spares it from the second run on, so it hardly counts.
-_UNCOUNTED, _LEAST_COST = 1.1, 0.08
+_UNCOUNTED, _LEAST_COST = 1.25, 0.02
+#: Native code would have saved so many times its cost by then, so a run that ends just afterwards loses little.
+_MARGIN = 2
 
 
 class Compiler:
@@ -108,7 +110,7 @@ class Compiler:
             saving += compiler.update_saving(state.plan, state.shared) / (config.accumulation * config.replicas)
         if saving <= 0:
             return math.inf, "native code would be no faster"
-        count = max(cost - _UNCOUNTED, _LEAST_COST) / saving
+        count = _MARGIN * max(cost - _UNCOUNTED, _LEAST_COST) / saving
         return count, f"compiling pays only after {count:.0f} micro-batches"
 
     def stages(self, variant: Variant) -> dict[str, str]:

@@ -154,8 +154,10 @@ def _merged(guest: Kernel, host: Kernel, target: Target) -> Kernel | None:
     merged = replace(host, stores=[*host.stores, *rewritten(moved.stores, Rewriter({}, known))])
     if len(merged.values) > _LARGEST:
         return None
+    own = [part.args for part in moved.loads if part not in known] + [store[:2] for store in moved.stores]
+    if isinstance(host.core, Template):
+        return merged if _are_quick(own, host.core.put[-1], target) else None
     if isinstance(host.core, Contraction):
-        own = [part.args for part in moved.loads if part not in known] + [store[:2] for store in moved.stores]
         lane = _lane_for(host, own, target)
         return replace(merged, core=replace(host.core, lane=lane)) if lane else None
     if all(store.value in known and store.value.args[1] == store.address for store in moved.stores):
@@ -175,10 +177,11 @@ def _lane_for(product: Kernel, accesses: Sequence[tuple[Buffer, Index]], target:
     updates = any(buffer.kind == "state" and buffer.numel == product.points for buffer, _ in accesses)
     if updates and product.core.tile is None and all(buffer.kind == "scratch" for buffer in product.writes):
         lanes += [var for var in possible_lanes(product) if var.size >= target.width]
-    for lane in lanes:
-        if all(costs.lane_stride(address, lane, target.width) in (0, 1) for _, address in accesses):
-            return lane
-    return None
+    return next((lane for lane in lanes if _are_quick(accesses, lane, target)), None)
+
+
+def _are_quick(accesses: Sequence[tuple[Buffer, Index]], lane: Var, target: Target) -> bool:
+    return all(costs.lane_stride(address, lane, target.width) in (0, 1) for _, address in accesses)
 
 
 def _in_order(nodes: Sequence[_Node]) -> list[_Node]:
@@ -205,7 +208,7 @@ def _without_dead_stores(steps: Sequence[Step]) -> list[Step]:
             stores = [s for s in step.stores if s.buffer.kind != "scratch" or s.buffer in needed]
             if not stores:
                 continue
-            step = step if isinstance(step.core, Template) else replace(step, stores=stores)
+            step = step if isinstance(step.core, Template) and not step.core.put else replace(step, stores=stores)
         needed.update(step.reads)
         kept.append(step)
     return kept[::-1]

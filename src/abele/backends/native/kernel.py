@@ -46,16 +46,20 @@ class Contraction:
 
 @dataclass(frozen=True)
 class Template:
-    """A call of a handwritten function, which does all of its kernel's work. The stores only name its results."""
+    """A call of a handwritten function, which does all of its kernel's work."""
 
     header: str
     function: str
     operands: tuple[Scalar, ...]
     #: The variables that each operand's reader takes. The first `vectors` readers give vectors along their last.
+    #: The operands that are left over are passed as pointers.
     parameters: list[list[Var]]
     vectors: int
+    tasks: int
     cycles: float
     flops: int
+    #: The variables of the function that runs the stores on a vector. With none, the stores only name the results.
+    put: list[Var]
     vars: list[Var] = field(default_factory=list)
 
 

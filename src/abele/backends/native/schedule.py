@@ -177,7 +177,7 @@ class _Scheduler:
     def add(self, tensor: Tensor, kernel: Kernel) -> None:
         recomputed = bool(tensor.node and tensor.node.meta.get("recomputed"))
         kernel = replace(kernel, frozen=tensor.frozen, recomputed=recomputed, node=tensor.node)
-        self.steps.append(split_loops(kernel, only_depth=isinstance(kernel.core, Contraction)))
+        self.steps.append(split_loops(kernel, only_depth=isinstance(kernel.core, Contraction | Template)))
 
     def _map(self, tensor: Map) -> None:
         size = 1 + sum(self._sizes.get(source, 0) for source in tensor.sources)
@@ -227,7 +227,9 @@ class _Scheduler:
             return cycles if lane is variables[-1] else 1.1 * cycles + 0.4 * tensor.numel
 
         if packing := tensor.packing:
-            core = replace(core, packing=packing, tile=packing.tile(math.prod(tensor.shape[:-1]), self._target))
+            core = replace(
+                core, packing=packing, tile=packing.tile(math.prod(tensor.shape[:-1]), tensor.shape[-1], self._target)
+            )
         lane = core.lane if packing else min(possible_lanes(kernel), key=cycles)
         place = self._allocate(tensor, sorted(range(tensor.ndim), key=lambda axis: variables[axis] is lane))
         store = Store(place.buffer, place.address(index), total(tensor.dtype))
@@ -251,14 +253,17 @@ class _Scheduler:
             self.add(tensor, Kernel(_live(variables), [store], ordered=bool(piece.lookups)))
 
     def _handwritten(self, tensor: Handwritten) -> None:
-        loops = [loop_over(source.shape) for source in tensor.sources]
-        operands = tuple(source.at(index) for source, (_, index) in zip(tensor.sources, loops, strict=True))
+        loops = [loop_over(source.shape) for source in tensor.sources[: tensor.readers]]
+        points = [index for _, index in loops] + [[ZERO] * source.ndim for source in tensor.sources[tensor.readers :]]
+        operands = tuple(source.at(index) for source, index in zip(tensor.sources, points, strict=True))
         constants = (each if isinstance(each, str) else str(int(each)) for each in tensor.constants)
         function = f"{tensor.function}<{', '.join(constants)}>"
-        parameters = [variables for variables, _ in loops]
-        core = Template(tensor.header, function, operands, parameters, tensor.vectors, tensor.cycles, tensor.flops)
-        stores = [Store(self._allocate(result, None).buffer, ZERO, total(result.dtype)) for result in tensor.results]
-        self.add(tensor, Kernel([Var(tensor.tasks)], stores, core, ordered=True))
+        parameters, (put, index) = [variables for variables, _ in loops], loop_over(tensor.results[0].shape)
+        sizes = tensor.vectors, tensor.tasks, tensor.cycles, tensor.flops
+        core = Template(tensor.header, function, operands, parameters, *sizes, put * tensor.puts)
+        places = [(self._allocate(result, None), total(result.dtype)) for result in tensor.results]
+        stores = [Store(place.buffer, place.address(index) if core.put else ZERO, value) for place, value in places]
+        self.add(tensor, Kernel(_live(core.put), stores, core, ordered=not core.put))
 
     def _call(self, call: Delegated) -> None:
         assert call.node

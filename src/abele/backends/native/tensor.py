@@ -159,6 +159,10 @@ class Handwritten(Tensor):
     A reader takes an index along each axis of its source. That of one of `vectors` takes the number of a vector along
     the last axis, whose lanes past the end hold anything, and that of one of `numbers` gives one element. Each result
     is a pointer to contiguous memory, of which tasks must write different parts. One may serve as a workspace.
+    So is each of `memory`, which come after the readers.
+
+    If it `puts` its one result, it is given two functions in its place. It calls the first once with the index and the
+    value of each vector, and elementwise work on the result is done there. The second fetches what that will touch.
     """
 
     def __init__(
@@ -169,13 +173,16 @@ class Handwritten(Tensor):
         *,
         vectors: Sequence[Tensor] = (),
         numbers: Sequence[Tensor] = (),
+        memory: Sequence[Tensor] = (),
         results: Sequence[tuple[Sequence[int], torch.dtype]],
         tasks: int,
         cycles: float,
         flops: int = 0,
+        puts: bool = False,
     ) -> None:
         """`cycles` is a rough cost of all the tasks, with vectors of 8 lanes. Results have the types of computing."""
-        super().__init__((), torch.bool, [*vectors, *numbers])
+        super().__init__((), torch.bool, [*vectors, *numbers, *(in_memory(x, range(x.ndim)) for x in memory)])
+        self.readers, self.puts = len(vectors) + len(numbers), puts
         self.header, self.function, self.constants, self.vectors = header, function, constants, len(vectors)
         self.tasks, self.cycles, self.flops = tasks, cycles, flops
         self.results = [Tensor(shape, COMPUTED_AS[dtype], [self]) for shape, dtype in results]

@@ -52,7 +52,7 @@ class Source:
         self._kernels: dict[str, str] = {}
         self._tiles: dict[str, str] = {}
         self._headers = dict.fromkeys(("vectors.h", "arithmetic.h"))
-        joined = {k: k if isinstance(k.core, Contraction) else join_loops(split_loops(k)) for k in kernels}
+        joined = {k: k if isinstance(k.core, Contraction | Template) else join_loops(split_loops(k)) for k in kernels}
         cycles = {kernel: costs.cycles(loops, target) for kernel, loops in joined.items()}
         threads = sum(cycles[kernel] * runs[kernel] for kernel in kernels if not kernel.frozen) > _WORTH_THREADS
         self.emitted: dict[Kernel, Emitted] = {}

@@ -28,7 +28,11 @@ template <class V> INLINE vi32 truth(V x) { return convert(x, vi32); }
 
 // Whether any lane is negative, as a true one is.
 INLINE bool any(vi32 x) {
-#if AVX2
+#if AVX512 && defined(__AVX512DQ__)
+  u16 signs;
+  asm("vpmovd2m %1, %0" : "=k"(signs) : "v"(x));
+  return signs;
+#elif AVX2
   return __builtin_ia32_movmskps256(vf32(x));
 #elif NEON
   asm("sminv %s0, %0.4s" : "+w"(x));

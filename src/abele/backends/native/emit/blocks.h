@@ -14,13 +14,17 @@ constexpr i64 tile_vectors(i64 vectors, i64 n = TILE_VECTORS) { return vectors %
 
 // Element (row, k) of the left operand is at row * A_ROW + k * A_STEP. Panel p of the right starts at p * B_PANEL.
 template <i64 N, i64 A_ROW, i64 A_STEP, i64 B_STEP, i64 B_PANEL, i64 C_ROW> struct Blocks {
-  template <int M> INLINE void tile(const f32* a, const f32* b, f32* c, i64 depth, bool add) {
+  // With each step it fetches PACE more numbers from `ahead`.
+  template <int M, i64 PACE = 0> INLINE void tile(const f32* a, const f32* b, f32* c, i64 depth, bool add, const f32* ahead = 0) {
     vf32 sums[M][N];
-#define EACH_CELL _Pragma("GCC unroll 8") for (int m = 0; m < M; ++m) _Pragma("GCC unroll 4") for (int n = 0; n < N; ++n)
+#define EACH_CELL _Pragma("GCC unroll 12") for (int m = 0; m < M; ++m) _Pragma("GCC unroll 4") for (int n = 0; n < N; ++n)
     EACH_CELL sums[m][n] = vf32{};
 #pragma GCC unroll 2
-    for (i64 k = 0; k < depth; ++k, a += A_STEP, b += B_STEP)
+    for (i64 k = 0; k < depth; ++k, a += A_STEP, b += B_STEP) {
+#pragma GCC unroll 4
+      for (i64 line = 0; line < PACE; line += 16) __builtin_prefetch(ahead + k * PACE + line, 0, 2);
       EACH_CELL sums[m][n] = fused(splat(a[m * A_ROW]), load(b + n * W), sums[m][n]);
+    }
     if (add) EACH_CELL sums[m][n] += load(c + m * C_ROW + n * W);
     EACH_CELL store(c + m * C_ROW + n * W, sums[m][n]);
   }

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from abele.backends.native.index import Index
-from abele.backends.native.lowering import depthwise, winograd
+from abele.backends.native.lowering import depthwise, large_tiles, winograd
 from abele.backends.native.lowering.narrow import bytes_in_memory, multiply_bytes, multiply_steps
 from abele.backends.native.lowering.products import check_precision, contract
 from abele.backends.native.lowering.reductions import reduce
@@ -102,15 +102,26 @@ def _correlate(
     return reshape(result, [result.shape[0], groups * outputs, *result.shape[3:]])
 
 
+def _by_tiles(
+    x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int, counts: Sequence[int], turned: bool
+) -> Tensor | None:
+    """By one of Winograd's methods, if any pays."""
+    padding = [2 - window.padding if turned else window.padding for window in windows]
+    methods = (large_tiles, winograd) if winograd.fits(groups, windows) else ()
+    return next(
+        (each.convolve(x, weight, padding, counts, turned) for each in methods if each.pays(x, weight, counts)), None
+    )
+
+
 def _forward(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int, counts: Sequence[int]) -> Tensor:
-    if winograd.pays(x, weight, counts, groups, windows):
-        return winograd.convolve(x, weight, [window.padding for window in windows], counts)
+    if result := _by_tiles(x, weight, windows, groups, counts, False):
+        return result
     return _correlate(padded(x, windows, counts), _grouped(weight, 0, groups), windows, counts)
 
 
 def _weight_gradient(x: Tensor, grad: Tensor, weight: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
     rank, counts = len(windows), grad.shape[2:]
-    if winograd.pays(x, weight, counts, groups, windows):
+    if winograd.fits(groups, windows) and winograd.pays(x, weight, counts):
         return winograd.weight_gradient(x, grad, [window.padding for window in windows])
     x, grad = padded(x, windows, counts), in_memory(grad, channels_last(grad))
     if depthwise.fits(x, groups, grad.shape[1], windows):
@@ -151,8 +162,8 @@ def _backwards(x: Tensor, axes: int) -> Tensor:
 def _input_gradient(
     grad: Tensor, weight: Tensor, windows: Sequence[Window], groups: int, shape: Sequence[int]
 ) -> Tensor:
-    if winograd.pays(grad, weight, shape[2:], groups, windows):
-        return winograd.convolve(grad, weight, [2 - window.padding for window in windows], shape[2:], turned=True)
+    if tiled := _by_tiles(grad, weight, windows, groups, shape[2:], True):
+        return tiled
     by_axis = [_phases(window, size) for window, size in zip(windows, shape[2:], strict=True)]
     require(0 < math.prod(map(len, by_axis)) <= _MOST_PHASES)
     margins = []

@@ -1,6 +1,6 @@
 """3x3 convolutions and their gradients by Winograd's F(2x2, 3x3), which takes 16 multiplications for 36.
 
-Larger tiles would save more, but lose precision and let a NaN reach outputs whose windows do not hold it.
+It serves where there are too few points for `large_tiles.py`, and for the filters' gradient.
 """
 
 import functools
@@ -65,10 +65,13 @@ def _transformed(
     return from_boxes([len(by), len(by), *shape], torch.float32, boxes, order=order)
 
 
-def pays(x: Tensor, weight: Tensor, counts: Sequence[int], groups: int, windows: Sequence["Window"]) -> bool:
-    if groups > 1 or any(w.stride > 1 or w.dilation > 1 or w.padding > 2 for w in windows):
-        return False
-    if weight.shape[2:] != (3, 3) or min(weight.shape[:2]) < _FEWEST_CHANNELS or min(counts) < 4:
+def fits(groups: int, windows: Sequence["Window"]) -> bool:
+    are_plain = all((w.size, w.stride, w.dilation) == (3, 1, 1) and w.padding <= 2 for w in windows)
+    return groups == 1 and len(windows) == 2 and are_plain
+
+
+def pays(x: Tensor, weight: Tensor, counts: Sequence[int]) -> bool:
+    if min(weight.shape[:2]) < _FEWEST_CHANNELS or min(counts) < 4:
         return False
     tiles = x.shape[0] * (counts[0] // 2) * (counts[1] // 2)
     return tiles >= (_FEWEST_TILES if weight.frozen else _FEWEST_TILES_CHANGING)
@@ -89,7 +92,7 @@ def _in_products(i: Point, row: int, column: int) -> Point:
     return [Index.of(row), Index.of(column), *i]
 
 
-def convolve(x: Tensor, weight: Tensor, padding: Sequence[int], counts: Sequence[int], turned: bool = False) -> Tensor:
+def convolve(x: Tensor, weight: Tensor, padding: Sequence[int], counts: Sequence[int], turned: bool) -> Tensor:
     """If `turned`, by the filters that give a convolution's input gradient."""
     weight = in_memory(weight, [0, 2, 3, 1] if turned else [1, 2, 3, 0])
 
