@@ -79,7 +79,8 @@ class Scalar:
             value = Scalar("index", wide, *value.args)
         elif value.dtype != wide:
             value = value.ne(0) if wide == torch.bool else Scalar("cast", wide, value)
-        return value if wide == dtype else Scalar("narrow", wide, value, dtype)
+        is_held = value.op == "const" and wide == torch.int32 and 0 <= value.args[0] < 128
+        return value if wide == dtype or is_held else Scalar("narrow", wide, value, dtype)
 
     def binary(self, op: str, other: "Operand", result: torch.dtype | None = None) -> "Scalar":
         first, second = _alike(self, other)
@@ -103,7 +104,8 @@ class Scalar:
     __radd__, __rmul__ = __add__, __mul__
 
     def __sub__(self, other: "Operand") -> "Scalar":
-        return self.binary("sub", other)
+        first, second = _alike(self, other)
+        return first if second.op == "const" and repr(second.args[0]) in ("0", "0.0") else first.binary("sub", second)
 
     def __rsub__(self, other: float) -> "Scalar":
         return const(other, self.dtype) - self

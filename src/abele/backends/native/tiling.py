@@ -181,7 +181,12 @@ def _tile(kernel: Kernel, packer: _Packer, target: Target) -> Kernel:
         if _is_matrix(vectors, lane, depth) and _copying_pays(kernel, vectors, volume(rows), target):
             copied[1] = True
         else:
-            vectors = packer.pack(kernel, vectors, lane, panel, _held_in(vectors))
+            # A source that joins several axes, as a flattened image does, would be scattered over panels lane by lane.
+            is_joined = any(part.args[1].stride(lane) is None for part in loads([vectors])) and not _is_frozen(vectors)
+            whole = is_joined and lane.size * volume(depth) <= target.cache // 16
+            vectors = packer.pack(
+                kernel, vectors, lane, -(-lane.size // LINE) * LINE if whole else panel, _held_in(vectors)
+            )
     core = Contraction(depth, (scalars, vectors), lane, tile, (copied[0], copied[1]))
     return join_loops(replace(kernel, core=core), only_depth=True)
 

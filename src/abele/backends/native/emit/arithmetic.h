@@ -65,8 +65,15 @@ BINARY(add, a + b) BINARY(sub, a - b) BINARY(mul, a * b) BINARY(div, a / b)
 BINARY(and, a & b) BINARY(or, a | b) BINARY(xor, a ^ b)
 #define COMPARISON(name, sign) BINARY(name, compare(a, b, [](auto x, auto y) { return x sign y; }))
 COMPARISON(lt, <) COMPARISON(le, <=) COMPARISON(gt, >) COMPARISON(ge, >=) COMPARISON(eq, ==) COMPARISON(ne, !=)
+// The second, unless the first is clearly so. GCC would compare and then blend.
+template <class T> INLINE T larger(T a, T b) { return a > b ? a : b; }
+template <class T> INLINE T smaller(T a, T b) { return a < b ? a : b; }
+#ifdef REGISTER
+template <> inline __attribute__((always_inline)) vf32 larger(vf32 a, vf32 b) { asm("vmaxps %2, %1, %0" : "=" REGISTER(a) : REGISTER(a), REGISTER(b)); return a; }
+template <> inline __attribute__((always_inline)) vf32 smaller(vf32 a, vf32 b) { asm("vminps %2, %1, %0" : "=" REGISTER(a) : REGISTER(a), REGISTER(b)); return a; }
+#endif
 // A NaN on either side wins.
-BINARY(max, a != a ? a : a > b ? a : b) BINARY(min, a != a ? a : a < b ? a : b)
+BINARY(max, a != a ? a : larger(a, b)) BINARY(min, a != a ? a : smaller(a, b))
 template <class T> INLINE T op_neg(T x) { return -x; }
 template <class T> INLINE T op_not(T x) { return ~x; }
 
@@ -105,10 +112,7 @@ INSTRUCTION(trunc, ROUNDING " $11,", "frintz")
 
 INLINE vf32 op_abs(vf32 x) { return vf32(vi32(x) & 0x7FFFFFFF); }
 INLINE vf32 with_sign_of(vf32 size, vf32 x) { return vf32(vi32(size) | (vi32(x) & ~0x7FFFFFFF)); }
-INLINE vf32 limit(vf32 x, f32 low, f32 high) {
-  x = splat(low) > x ? splat(low) : x;
-  return splat(high) < x ? splat(high) : x;
-}
+INLINE vf32 limit(vf32 x, f32 low, f32 high) { return smaller(splat(high), larger(splat(low), x)); }
 
 // Coefficients run from the highest power down.
 template <class... Rest> INLINE vf32 polynomial(vf32 x, f32 highest, Rest... rest) {

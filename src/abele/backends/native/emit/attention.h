@@ -13,7 +13,7 @@ constexpr i64 ABREAST = 4;
 INLINE void decay(vf32 (&x)[ABREAST]) {
   const vf32 whole = splat(0x1.8p23f + 127), log2e = splat(1.44269504f);
   vf32 shifted[ABREAST], sum[ABREAST];
-  EACH_ABREAST(j) x[j] = splat(-88.0f) > x[j] ? splat(-88.0f) : x[j];
+  EACH_ABREAST(j) x[j] = larger(splat(-88.0f), x[j]);
   EACH_ABREAST(j) shifted[j] = fused(x[j], log2e, whole);
   EACH_ABREAST(j) x[j] = fused(x[j], log2e, whole - shifted[j]);
   EACH_ABREAST(j) sum[j] = fused(splat(POWERS[0]), x[j], splat(POWERS[1]));
@@ -21,7 +21,6 @@ INLINE void decay(vf32 (&x)[ABREAST]) {
   for (int term = 2; term < 6; ++term) EACH_ABREAST(j) sum[j] = horner(sum[j], x[j], splat(POWERS[term]));
   EACH_ABREAST(j) x[j] = sum[j] * vf32(vu32(shifted[j]) << 23);
 }
-INLINE vf32 larger(vf32 a, vf32 b) { return a > b ? a : b; }
 
 // L queries and S keys of D elements, for each of H heads. A block has at most R queries and C keys.
 template <i64 H, i64 L, i64 S, i64 D, i64 R, i64 C, bool CAUSAL, bool MASKED> struct Attention {
@@ -61,7 +60,7 @@ template <i64 H, i64 L, i64 S, i64 D, i64 R, i64 C, bool CAUSAL, bool MASKED> st
     vf32 high[ABREAST];
     EACH_ABREAST(j) high[j] = splat(so_far);
     for (i64 k = span.first; k < span.last; k += ABREAST * W) EACH_ABREAST(j) high[j] = larger(load(row + k + j * W), high[j]);
-    return across(larger(larger(high[0], high[1]), larger(high[2], high[3])), larger);
+    return across(larger(larger(high[0], high[1]), larger(high[2], high[3])), [](vf32 a, vf32 b) { return larger(a, b); });
   }
 
   // Turns a row of scores into weights under a new peak, and scales what has been summed under the old one to match.

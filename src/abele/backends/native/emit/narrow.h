@@ -184,7 +184,6 @@ static __attribute__((noinline, noclone)) void narrow_tile(const i32* const* sta
 // Packing. ops/formats.py states how numbers are rounded, and these must give the same ones.
 
 constexpr f32 TINY = 0x1p-100f, PARTS = 512, WEIGHTS = 15;
-template <class V> INLINE V higher(V a, V b) { return a > b ? a : b; }
 INLINE vf32 inverse_of(vf32 scale, vf32 largest) { return op_where(op_abs(largest) < TINY, vf32{}, 1 / scale); }
 
 // Vector v of a row of SIZE numbers, with zeros past its end.
@@ -205,8 +204,8 @@ template <class P, i64 DEPTH, class Read> INLINE void pack_rows(i64 begin, i64 e
       for (i64 v = 0; v < V; ++v) x[v] = padded<DEPTH>(read, row, part * V + v);
       if constexpr (P::DOT == SCALED) {
         vi32 size = {}, sum = {};  // As integers, a NaN is above all numbers.
-        UNROLLED(v, V) size = higher(size, vi32(op_abs(x[v])));
-        const f32 largest = bits<f32>(across(size, [](vi32 a, vi32 b) { return higher(a, b); })), scale = largest / 127;
+        UNROLLED(v, V) size = larger(size, vi32(op_abs(x[v])));
+        const f32 largest = bits<f32>(across(size, [](vi32 a, vi32 b) { return larger(a, b); })), scale = largest / 127;
         const f32 inverse = largest < TINY ? 0 : 1 / scale;
         UNROLLED(v, V) {
           const vi32 codes = convert(op_round(x[v] * inverse), vi32);
@@ -230,7 +229,7 @@ template <class P, int SLOPE, int CURVE, int... SPANS> static __attribute__((noi
     return limit(op_round(t), -P::HALF, P::HALF - 1);
   };
   vf32 low = x[0], high = x[0], odd = {}, ratio = splat(-1.0f / spans[0]);
-  for (int k = 0; k < P::BLOCK; ++k) low = x[k] < low ? x[k] : low, high = higher(x[k], high), odd += x[k] - x[k];
+  for (int k = 0; k < P::BLOCK; ++k) low = smaller(x[k], low), high = larger(x[k], high), odd += x[k] - x[k];
   const vf32 largest = op_where(high > -low, high, low);
   if constexpr (sizeof...(SPANS) > 1) {
     const vf32 unit = inverse_of(largest, largest);
@@ -244,7 +243,7 @@ template <class P, int SLOPE, int CURVE, int... SPANS> static __attribute__((noi
     }
     UNROLLED(s, sizeof...(SPANS)) {
       const vf32 fit = along[s] / square[s], gain = fit * along[s];
-      ratio = gain > best ? fit / PARTS : ratio, best = higher(gain, best);
+      ratio = gain > best ? fit / PARTS : ratio, best = larger(gain, best);
     }
   }
   const vf32 scale = from_bf16(to_bf16(largest * ratio + odd)), inverse = inverse_of(scale, largest);

@@ -39,7 +39,7 @@ static __attribute__((noinline, unused)) vf32 tile_results(const vf32* products,
   vi32 largest = {};  // As integers, a NaN is above all numbers.
   for (int c = 0; c < 6; ++c) {
     EACH_OF(r, 6) line[r] = products[(r * 6 + c) * step];
-    EACH_OF(r, 6) largest = vi32(op_abs(line[r])) > largest ? vi32(op_abs(line[r])) : largest;
+    EACH_OF(r, 6) largest = larger(vi32(op_abs(line[r])), largest);
     gather_output(line, &half[0][c], 6);
   }
   for (int r = 0; r < 4; ++r) gather_output(half[r], results + r * 4 * pitch, pitch);
