@@ -112,11 +112,12 @@ class Witness:
         with _apart(self._generator):
             found = _sketched(found)
             foretold = {name: t for name, t in self._expected.items() if name in found or name not in skipped}
-            if first_gap(foretold, found, self._precision, (), _GRADIENT):
-                nudged = [self._attempt(size * self._precision) for size in (4, -4)]
-                if difference := first_gap(foretold, found, self._precision, nudged, _GRADIENT):
+            nudges, nudged = [4 * self._precision, -4 * self._precision], list[Tensors]()
+            while difference := first_gap(foretold, found, self._precision, nudged, _GRADIENT):
+                if not nudges:
                     what = difference[0].partition("#")[0]
                     raise Disagreement(f"its trace differs from eager PyTorch, where {what} {difference[1]}")
+                nudged.append(self._attempt(nudges.pop(0)))
 
     def _attempt(self, nudge: float) -> Tensors:
         with contextlib.suppress(Exception):
