@@ -36,6 +36,8 @@ from abele.ops.formats import byte_convolution
 #: The gradient of a strided convolution is one product for each phase of the stride, up to this many.
 _MOST_PHASES = 16
 _MANY_CHANNELS = 256
+#: An image with so few is read a plane at a time, as it mostly comes. No vector could move it to another order.
+_FEW_CHANNELS = 4
 #: So many products of a signed byte with another add up exactly in float32.
 _EXACT_BYTES = 512
 
@@ -116,7 +118,8 @@ def _by_tiles(
 def _forward(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int, counts: Sequence[int]) -> Tensor:
     if result := _by_tiles(x, weight, windows, groups, counts, False):
         return result
-    return _correlate(padded(x, windows, counts), _grouped(weight, 0, groups), windows, counts)
+    order = range(x.ndim) if x.shape[1] <= _FEW_CHANNELS and groups == 1 else None
+    return _correlate(padded(x, windows, counts, 0, order), _grouped(weight, 0, groups), windows, counts)
 
 
 def _weight_gradient(x: Tensor, grad: Tensor, weight: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
