@@ -26,9 +26,8 @@ def serve(connection, row_name, contender, onnx_file, cache_folder):
     call = CONTENDERS[contender](row, onnx_file)
     result = call()
     first = time.perf_counter() - start, np.array(result.float().numpy() if torch.is_tensor(result) else result)
-    for _ in range(
-        3 if contender in ("abele-step", "abele-backend") else 1
-    ):  # Some contenders finish their set-up in later calls.
+    # Some contenders finish their set-up in later calls.
+    for _ in range(3 if contender in ("abele-step", "abele-backend") else 1):
         call()
     connection.send(first)
     while connection.recv():

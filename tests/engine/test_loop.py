@@ -323,7 +323,7 @@ def native_after_ten(backend, monkeypatch):
     from abele.backends import native
 
     monkeypatch.delenv("ABELE_BACKEND", raising=False)
-    monkeypatch.setattr(native, "BACKEND", native.BACKEND._replace(estimate=lambda routine: (10.0, 1.0)))
+    monkeypatch.setattr(native, "BACKEND", native.BACKEND._replace(estimate=lambda routine: (6.25, 1.0)))
     return native
 
 

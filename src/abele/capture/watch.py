@@ -15,6 +15,8 @@ from abele.capture.places import ATTRIBUTES, CELL, CONTENTS, DRAWS, ITEMS, Key, 
 _PLAIN = (dict, OrderedDict, defaultdict, list, set, deque)
 #: Follows each object, so that what moves from the end of one to the start of the next is seen.
 _END = (None,)
+#: What reads the versions, what they were, the tables that have none, and each table's dict.
+_Noted = tuple[Callable[[], np.ndarray], bytes, "_Contents", list[object]]
 
 
 class Watch:
@@ -24,25 +26,26 @@ class Watch:
         """It starts from the world as it is now, and overlooks the `skipped` places."""
         self._tables, self._skipped = list(tables), skipped
         self._all = _Contents(self._tables, skipped)
-        self._split([_dict_of(table) if _has_versions() else None for table in self._tables])
+        self._noted = self._split([_dict_of(table) if _has_versions() else None for table in self._tables])
 
-    def _split(self, dicts: list[object]) -> None:
+    def _split(self, dicts: list[object]) -> _Noted:
         """Each table has a dict whose version stands for it, or else None."""
-        self._dicts = dicts
-        self._read = _version_reader([each for each in dicts if each is not None])
-        self._versions = self._read().tobytes()
+        read = _version_reader([each for each in dicts if each is not None])
         others = [table for table, each in zip(self._tables, dicts, strict=True) if each is None]
-        self._others = _Contents(others, self._skipped)
+        return read, read().tobytes(), _Contents(others, self._skipped), dicts
 
     def is_quiet(self) -> bool:
-        if (now := self._read()).tobytes() == self._versions:
-            return self._others.are_same()
+        read, versions, others, dicts = self._noted
+        if (now := read()).tobytes() == versions:
+            return others.are_same()
         if not self._all.are_same():
             return False
         # Such a dict is likely to be written again, as a script's globals are.
-        is_same = iter(now == np.frombuffer(self._versions, np.uint64))
-        self._split([each if each is not None and next(is_same) else None for each in self._dicts])
-        return True
+        is_same = iter(now == np.frombuffer(versions, np.uint64))
+        noted = self._split([each if each is not None and next(is_same) else None for each in dicts])
+        if is_quiet := self._all.are_same():  # Another thread may have written meanwhile.
+            self._noted = noted
+        return is_quiet
 
 
 def _dict_of(table: Table) -> object:

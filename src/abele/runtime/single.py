@@ -31,7 +31,7 @@ class SingleEngine(Engine):
         inputs = {slot.removeprefix(INPUT): specs[slot] for slot in routine.reads if slot.startswith(INPUT)}
         aliases = {name: _alias(tensor) for name, tensor in state.items()}
         model = Model(_nothing, aliases, inputs, borrowed=aliases.keys())
-        super().__init__(model, StepConfig(settings={**settings, "device": "cpu"}, progress_bar=False), None, step)
+        super().__init__(model, StepConfig(settings={**settings, "device": "cpu"}), None, step)
         self.state.borrowed.difference_update(frozen)
         #: The inputs and then the outputs, in the order in which `run_on` takes them.
         self.slots = [*(INPUT + name for name in inputs), *(OUTPUT + name for name in step.outputs)]
