@@ -499,3 +499,14 @@ def test_quick_masks_are_torchs_from_any_place_in_its_stream(draws):
         return [(torch.rand(words), flips([count, 2], [1, 0], chance)) for words, count, chance in draws], torch.rand(9)
 
     torch.testing.assert_close(masks(quick_coin_flips()), masks(coin_flips), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_recurrent_layer_needs_one_program(kind):
+    def program(compile):
+        layer = kind(6, 3)
+        optimizer = torch.optim.SGD(layer.parameters(), lr=0.1, momentum=0.5)
+        step = compile(trained(lambda x: layer(x.expand(3, -1, -1))[0][-1], optimizer))
+        return [step(*batch()) for _ in range(6)], layer.state_dict(), layer(torch.ones(2, 1, 6))[0]
+
+    agree(program, programs=1)

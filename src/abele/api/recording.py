@@ -207,6 +207,7 @@ class Recording:
         arranged = Arranged({root.name: slots[root.slot] for root in roots}, self._blocks)
         stand_ins = _stand_in(roots, arranged.views)
         recorder.aliases = replacements = {id(root.tensor): stand_ins[root.name] for root in roots if not root.is_input}
+        self._replacements = replacements
         numbers = [
             Computed(
                 slots[NUMBERS][i] if isinstance(n, float) else slots[NUMBERS][i].long(),
@@ -248,6 +249,7 @@ class Recording:
         for change in differences(self._snapshot.tables).values():
             change.undo()
         self._found.let_go()
+        del self._replacements
         for tensor in stand_ins.values():
             tensor.grad = None
         torch.clear_autocast_cache()
@@ -281,10 +283,22 @@ class Recording:
                 place.set(None)
             torch.clear_autocast_cache()
 
+    def _is_renewal(self, change: Change) -> bool:
+        """Whether a list of weights is made again only since they have stand-ins, as a recurrent layer's is.
+
+        The witness sees to it that eager PyTorch leaves it alone.
+        """
+        _, _, before, after = change
+        if not (type(before) is type(after) is list and len(before) == len(after) > 0):
+            return False
+        old, new = ([x() if type(x) is weakref.ref else x for x in items] for items in (before, after))
+        stand_ins = [self._replacements.get(id(x)) if isinstance(x, torch.nn.Parameter) else ABSENT for x in old]
+        return identical(CONTENTS, stand_ins, new)
+
     def _changes(self, within: Snapshot) -> list[Change]:
         """To the world, and to the containers among the values, whose places have no root."""
         with untraced(), no_function_modes():
-            outer = list(differences(self._snapshot.tables).values())
+            outer = [each for each in differences(self._snapshot.tables).values() if not self._is_renewal(each)]
             inner = differences(table for table in within.tables if id(table.owner) not in self._snapshot.objects)
         for place, _, before, after in (*outer, *inner.values()):
             access = place.path[-1][0]
