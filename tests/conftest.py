@@ -1,8 +1,10 @@
 import os
+import random
 import re
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import settings
@@ -12,8 +14,12 @@ settings.load_profile("abele")
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def seeded(monkeypatch):
+    """No test may pass or fail by chance. A PopART session takes its seed from `secrets`."""
     torch.manual_seed(0)
+    np.random.seed(0)
+    random.seed(0)
+    monkeypatch.setattr("secrets.randbits", random.Random(0).getrandbits)
 
 
 @pytest.fixture(params=["replay", "native"])
