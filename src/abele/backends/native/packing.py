@@ -12,7 +12,6 @@ from abele.backends.native.target import Target
 from abele.ops.formats import Format
 
 STEP, PANEL = 64, 16
-_MANY_TILES = 16
 
 
 class Packing(NamedTuple):
@@ -39,12 +38,11 @@ class Packing(NamedTuple):
         """Its type in C++."""
         return f"Packing<{', '.join(map(str, self))}>"
 
-    def tile(self, rows: int, columns: int, target: Target) -> tuple[int, int]:
+    def tile(self, rows: int, target: Target) -> tuple[int, int]:
         """The rows and the vectors of a register tile, which has whole panels."""
-        wide = 2 if target.width == 8 and rows > 1 else 4
-        # One row is bound by memory, which every thread should draw on to the end. A tile is what they share out.
-        is_uneven = columns < _MANY_TILES * wide * target.width and columns % (2 * wide * target.width)
-        wide = 2 if rows == 1 and is_uneven and 2 * target.width >= PANEL else wide
+        if rows == 1:  # It is bound by memory, which delivers one long run soonest.
+            return 1, PANEL // target.width
+        wide = 2 if target.width == 8 else 4
         high = min((target.registers - 2 - wide) // wide, 4 if self.dot == "SCALED" else 6)
         return -(-rows // -(-rows // high)), wide
 

@@ -227,9 +227,7 @@ class _Scheduler:
             return cycles if lane is variables[-1] else 1.1 * cycles + 0.4 * tensor.numel
 
         if packing := tensor.packing:
-            core = replace(
-                core, packing=packing, tile=packing.tile(math.prod(tensor.shape[:-1]), tensor.shape[-1], self._target)
-            )
+            core = replace(core, packing=packing, tile=packing.tile(math.prod(tensor.shape[:-1]), self._target))
         lane = core.lane if packing else min(possible_lanes(kernel), key=cycles)
         place = self._allocate(tensor, sorted(range(tensor.ndim), key=lambda axis: variables[axis] is lane))
         store = Store(place.buffer, place.address(index), total(tensor.dtype))

@@ -92,7 +92,7 @@ template <Dot D, int B, int SIZE, int R, int C, int RISE, int BEND> struct Packi
 INLINE vf32 low_half(vi32 x) { return vf32(x << 16); }
 INLINE vf32 high_half(vi32 x) { return vf32(x & ~0xFFFF); }
 
-INLINE vf32 dot_halves(vf32 sum, vi32 w, vi32 a) {
+INLINE vf32 dot_halves(vi32 w, vi32 a, vf32 sum) {
 #if AVX512 && defined(__AVX512BF16__)
   asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(w), "v"(a));
   return sum;
@@ -118,14 +118,17 @@ static __attribute__((noinline, noclone)) void narrow_tile(const i32* const* sta
     return load(b + n * W / COLUMNS * PANEL + j * COLUMNS + n * W % COLUMNS);
   };
   constexpr i64 WORDS = P::CODES / P::BLOCKS, AT_ONCE = P::DOT == SCALED ? WORDS : P::DOT == REALS ? 1 : P::DOT == FLOAT16 ? 2 : 4;
-  constexpr i64 TRIPS = P::CODES / AT_ONCE, SHARE = (P::COLUMN * COLUMNS + TRIPS * TURNS - 1) / (TRIPS * TURNS);
-  const i32* ahead = b + PANELS * PANEL + turn * STEPS * TRIPS * SHARE;
+  constexpr i64 TRIPS = P::CODES / AT_ONCE, SHARE = (PANELS * P::COLUMN * COLUMNS + TRIPS * TURNS - 1) / (TRIPS * TURNS);
+  const i32* ahead = b + (TURNS > 1 ? PANELS * PANEL : 4096) + turn * STEPS * TRIPS * SHARE;
   vi32 whole[M][N], w[N];
-  vf32 real[M][N];
+  // A small tile keeps several sums, so that no step waits for the last one's result.
+  constexpr int CHAINS = M * N > 2 ? 1 : 4;
+  vf32 real[M][N][CHAINS];
+#define ADD_TO(chain, dot, x, y) real[m][n][(chain) % CHAINS] = dot(x, y, real[m][n][(chain) % CHAINS])
   CELLS {
     if constexpr (P::DOT == WHOLE) whole[m][n] = P::SIGNED ? word(n, STEPS * P::COLUMN - 1) : vi32{};
     else if constexpr (P::DOT == SCALED) store(sums + m * pitch + n * W, vf32{});
-    else real[m][n] = vf32{};
+    else UNROLLED(c, CHAINS) real[m][n][c] = vf32{};
   }
 #pragma GCC unroll 1
   for (i64 step = 0; step < STEPS; ++step, b += P::COLUMN * COLUMNS) {
@@ -136,16 +139,15 @@ static __attribute__((noinline, noclone)) void narrow_tile(const i32* const* sta
 #pragma GCC unroll 1
       for (i64 first = 0; first < WORDS; first += AT_ONCE, ahead += SHARE) UNROLLED(i, AT_ONCE) {
         const i64 j = block * WORDS + first + i;
-        for (i64 line = i; line * COLUMNS < SHARE; line += AT_ONCE)
-          UNROLLED(p, PANELS) __builtin_prefetch(ahead + p * PANEL + line * COLUMNS, 0, 2);
+        for (i64 line = i; line * COLUMNS < SHARE; line += AT_ONCE) __builtin_prefetch(ahead + line * COLUMNS, 0, 2);
         if constexpr (P::DOT == HALVES) {
           UNROLLED(n, N) w[n] = word(n, j);
-          CELLS real[m][n] = dot_halves(real[m][n], w[n], splat(rows[m][at + j]));
+          CELLS ADD_TO(i, dot_halves, w[n], splat(rows[m][at + j]));
         } else if constexpr (P::DOT == FLOAT16) {
           UNROLLED(e, 2) {
             vf32 x[N];
             UNROLLED(n, N) x[n] = from_f16(load((const u16*)(b + n * W / COLUMNS * PANEL) + (2 * j + e) * COLUMNS + n * W % COLUMNS));
-            CELLS real[m][n] = fused(x[n], splat(((const f32*)rows[m])[at + 2 * j + e]), real[m][n]);
+            CELLS ADD_TO(2 * i + e, fused, x[n], splat(((const f32*)rows[m])[at + 2 * j + e]));
           }
         } else if constexpr (P::DOT == REALS) {
           UNROLLED(e, P::EACH) {
@@ -155,7 +157,7 @@ static __attribute__((noinline, noclone)) void narrow_tile(const i32* const* sta
               const vf32 scale = vf32(word(n, P::CODES + block));
               x[n] = P::OFFSETS ? fused(code, scale, vf32(word(n, P::CODES + P::BLOCKS + block))) : code * scale;
             }
-            CELLS real[m][n] = fused(x[n], splat(((const f32*)rows[m])[at + j * P::EACH + e]), real[m][n]);
+            CELLS ADD_TO(e, fused, x[n], splat(((const f32*)rows[m])[at + j * P::EACH + e]));
             asm volatile("" ::: "memory");  // Keeping the words and the scales in registers would push out the sums.
           }
         } else {
@@ -178,7 +180,10 @@ static __attribute__((noinline, noclone)) void narrow_tile(const i32* const* sta
       }
     }
   }
-  if constexpr (P::DOT != SCALED) CELLS store(sums + m * pitch + n * W, P::DOT == WHOLE ? vf32(whole[m][n]) : real[m][n]);
+  if constexpr (P::DOT != SCALED) CELLS {
+    UNROLLED(c, CHAINS - 1) real[m][n][0] += real[m][n][c + 1];
+    store(sums + m * pitch + n * W, P::DOT == WHOLE ? vf32(whole[m][n]) : real[m][n][0]);
+  }
 }
 
 // Packing. ops/formats.py states how numbers are rounded, and these must give the same ones.

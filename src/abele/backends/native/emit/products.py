@@ -20,9 +20,8 @@ from abele.backends.native.tiling import LINE, roles
 Declare = Callable[[str], str]
 #: The most rows that pass a block, if threads divide the result by its rows.
 _MOST_ROWS = 192
-#: Memory delivers several runs of lines sooner than one. A product with a single strip reads a panel in this many,
-#: if each then has enough bytes, and fetches this many bytes ahead in each.
-_RUNS, _SHORTEST_RUN, _AHEAD = 8, 4096, 512
+#: A product with a single strip fetches its panels this many bytes ahead. Memory delivers one long run soonest.
+_AHEAD = 16384
 
 
 class _Depth(NamedTuple):
@@ -32,11 +31,11 @@ class _Depth(NamedTuple):
 
 
 def _tile_function(
-    rows: int, count: int, width: int, depth: list[_Depth], pitch: int, dtype: torch.dtype, prefetch: str
+    rows: int, count: int, width: int, depth: list[_Depth], pitch: int, dtype: torch.dtype, fetches: int
 ) -> str:
     """Sums `steps` steps of the outermost depth loop into `rows` by `count` vectors.
 
-    It may `prefetch` its "own" panel, or the "next" one from where the caller says.
+    Each step `fetches` some lines, from where the caller says.
     """
     cells, element = list(itertools.product(range(rows), range(count))), type_of(dtype)
     lines = [f"const f32* a{m} = rows[{m}];" for m in range(rows)]
@@ -48,9 +47,7 @@ def _tile_function(
     lines.append("{")
     lines.append("  const i64 k = " + " + ".join(f"k{i} * {loop.scalars}" for i, loop in enumerate(depth)) + ";")
     lines.append("  auto* b = panel + " + " + ".join(f"k{i} * {loop.vectors}" for i, loop in enumerate(depth)) + ";")
-    for line in range(_fetches(rows, count * width, dtype) if prefetch else 0):
-        address = "ahead += pace" if prefetch == "next" else f"(const char*)b + {_AHEAD + 64 * line}"
-        lines.append(f"  __builtin_prefetch({address}, 0, 2);")
+    lines += ["  __builtin_prefetch(ahead += pace, 0, 2);"] * fetches
     scalars = {m: f"  const vf32 s{m} = splat(a{m}[k]);" for m in range(rows)}
     vectors = {n: f"  const vf32 b{n} = {widen(f'load(b + {n * width})', dtype, True)};" for n in range(count)}
     # Whichever are fewer stay in registers while the others pass through one.
@@ -61,12 +58,8 @@ def _tile_function(
     lines += ["if (resume) {", *(f"  c{m}_{n} += load(sums + {m * pitch + n * width});" for m, n in cells), "}"]
     lines += [f"store(sums + {m * pitch + n * width}, c{m}_{n});" for m, n in cells]
     parameters = f"const f32* const* rows, const {element}* panel, i64 steps, f32* sums, bool resume"
-    parameters += ", const char* ahead, i64 pace" * (prefetch == "next")
+    parameters += ", const char* ahead, i64 pace" * bool(fetches)
     return f"({parameters}) {{\n" + "".join(f"  {line}\n" for line in lines) + "}\n"
-
-
-def _fetches(rows: int, columns: int, dtype: torch.dtype) -> int:
-    return -(-columns * dtype.itemsize // 64) if rows < 3 else 1
 
 
 class ProductWriter:
@@ -85,10 +78,16 @@ class ProductWriter:
         self._lanes, self._panel = Lanes.of(core.lane, target.width), Var(-(-core.lane.size // self._width))
         self._strips = -(-self._height // core.tile[0])
         depth = kernel.depth[0].size, volume(kernel.depth[1:])
-        steps, panels, strips = blocks_of(self._height, depth, core.lane.size, core.tile, core.copied, target)
+        large = self._b.args[0].nbytes > target.cache // 2 or self._b.args[0].frozen
+        streams = large and not core.copied[1] and self._b.args[1].stride(kernel.depth[-1]) == self._width
         # Threads divide whichever is largest between them, the result by its rows, so that each core keeps its part.
         larger = core.lane.size * length > min(self._height * length, self._a.args[0].numel)
         by_columns = core.copied[1] or length > self._height and larger
+        # If all the rows stay near, each panel is used up while the next arrives.
+        rows_bytes = 4 * min(self._height * length, self._a.args[0].numel)
+        one_panel = streams and by_columns and not core.copied[0] and rows_bytes <= 2 * target.cache
+        columns = self._width if one_panel else core.lane.size
+        steps, panels, strips = blocks_of(self._height, depth, columns, core.tile, core.copied, target)
         if parallel and by_columns and volume(batch) * -(-self._panel.size // panels) % 2:
             panels = -(-self._panel.size // (-(-self._panel.size // panels) + 1))
         if not by_columns and panels < self._panel.size:
@@ -101,11 +100,9 @@ class ProductWriter:
         self._pitch, self._resumes = panels * self._width, steps < depth[0]
         self._depth = [_Depth(var.size, *self._strides(var)) for var in kernel.depth]
         self._dtype = torch.float32 if core.copied[1] else self._b.args[0].dtype
-        large = self._b.args[0].nbytes > target.cache // 2 or self._b.args[0].frozen
-        streams = large and not core.copied[1] and self._depth[-1].vectors == self._width
-        self._prefetch = "" if not streams else "next" if self._strips > 1 else "own"
-        long = length * self._width * self._dtype.itemsize >= _RUNS * _SHORTEST_RUN
-        self._runs = _RUNS if self._prefetch == "own" and long and steps == length and length % _RUNS == 0 else 1
+        #: For each step of a tile, the bytes of the panel, and how many lines of a later one it asks for.
+        self._span = self._width * self._dtype.itemsize
+        self._fetches = -(-self._span // (64 * strips)) * streams
         accesses = [part.args for part in kernel.loads] + [store[:2] for store in kernel.stores]
         #: What the stores read and write along rows of the result, if it is likely to be far away.
         self._far = [
@@ -188,29 +185,25 @@ class ProductWriter:
                 f.line(f"auto* panel = b + ({at} - {left}) * {self._steps * width};")
             else:
                 f.line(f"auto* panel = {self._at(self._b, Index.of(self._panel) * width, 'k')};")
-            arguments = f"rows, panel, steps / {self._runs}, strip + ({at} - {left}) * {width}, k > 0"
-            f.line(f"{self._tile_at(at)}({arguments}{self._ahead(top) if self._prefetch == 'next' else ''});")
+            arguments = f"rows, panel, steps, strip + ({at} - {left}) * {width}, k > 0"
+            f.line(f"{self._tile_at(at)}({arguments}{self._ahead(top) if self._fetches else ''});")
 
     def _ahead(self, top: str) -> str:
         """Each strip fetches its share of what takes this panel's place in the next block."""
         size, step = self._depth[0].size, self._depth[0].vectors
-        span, fetches = (
-            self._width * self._dtype.itemsize,
-            _fetches(min(self._tile[0], self._height), self._width, self._dtype),
-        )
+        pace = -(-self._span // (self._strip.size * self._fetches))
+        if self._strips == 1:
+            return f", (const char*)panel + {_AHEAD}, {pace}"
         following = f"(k + steps < {size} ? steps : {self._panels * size} - k) * {step}"
         share = f"(m - {top}) / {self._tile[0]} * {self._steps * step // self._strip.size}"
-        return f", (const char*)(panel + {following} + {share}), {-(-span // (self._strip.size * fetches))}"
+        return f", (const char*)(panel + {following} + {share}), {pace}"
 
     def _tile_at(self, panel: str) -> str:
         """The function for a tile, which may be short or narrow."""
-        (high, wide), depth = self._tile, self._depth
-        if self._runs > 1:
-            size, scalars, vectors = depth[0]._replace(size=depth[0].size // self._runs)
-            depth = [_Depth(size, scalars, vectors), _Depth(self._runs, size * scalars, size * vectors)]
+        high, wide = self._tile
 
         def named(rows: int, count: int) -> str:
-            settings = self._function.width, depth, self._pitch, self._dtype, self._prefetch
+            settings = self._function.width, self._depth, self._pitch, self._dtype, self._fetches
             return self._declare(_tile_function(rows, count, *settings))
 
         def with_rows(rows: int) -> str:
