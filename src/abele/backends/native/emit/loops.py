@@ -145,18 +145,23 @@ def _write_reduction(function: Function, core: Reduction, rewrite: Rewriter, lan
     looks_up = any(part.args[1].operands for part in loads([value]))
     loops = [*(var for var in core.vars if var is not lane), *[lanes.block] * along]
     # Several totals take turns, so that no step waits for the last one's result.
-    totals = [function.fresh("running") for _ in range(_TOTALS if volume(loops) >= 4 * _TOTALS else 1)]
+    is_short = volume(loops) < 4 * _TOTALS
+    totals = [function.fresh("running") for _ in range(1 if is_short else _TOTALS)]
     kind, identity = type_of(value.dtype, True), f"splat({_identity(core.op, value.dtype)})"
     function.line(f"{kind} {', '.join(f'{name} = {identity}' for name in totals)};")
     with ExitStack() as stack:
         for var in loops:
-            stack.enter_context(function.loop([var], unrolled=looks_up and var is lanes.block))
+            stack.enter_context(function.loop([var], unrolled=is_short or (looks_up and var is lanes.block)))
         if along:
             function.enter_lanes(lanes, lane.size)
-        text = function.vector(value)
         if along and lane.size % function.width:
-            text = f"op_where(IOTA < i32({function.used}), {text}, {identity})"
-        newest = function.define(kind, f"op_{core.op}({totals[0]}, {text})")
+            used = f"op_where(IOTA < i32({function.used}), {function.vector(value)}, {identity})"
+            text = f"op_{core.op}({totals[0]}, {used})"
+        elif (core.op, value.op, value.dtype) == ("add", "mul", torch.float32):
+            text = f"fused({', '.join(map(function.vector, value.args))}, {totals[0]})"
+        else:
+            text = f"op_{core.op}({totals[0]}, {function.vector(value)})"
+        newest = function.define(kind, text)
         function.line(", ".join(f"{old} = {new}" for old, new in zip(totals, [*totals[1:], newest], strict=True)) + ";")
     running = function.define(kind, functools.reduce(lambda a, b: f"op_{core.op}({a}, {b})", totals))
     if along:

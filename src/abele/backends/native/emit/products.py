@@ -22,6 +22,8 @@ Declare = Callable[[str], str]
 _MOST_ROWS = 192
 #: A product with a single strip fetches its panels this many bytes ahead. Memory delivers one long run soonest.
 _AHEAD = 16384
+#: Another core may hold the lines of a result with this many bytes, so they are claimed while the sums are made.
+_WRITTEN = 32768
 
 
 class _Depth(NamedTuple):
@@ -103,12 +105,13 @@ class ProductWriter:
         #: For each step of a tile, the bytes of the panel, and how many lines of a later one it asks for.
         self._span = self._width * self._dtype.itemsize
         self._fetches = -(-self._span // (64 * strips)) * streams
-        accesses = [part.args for part in kernel.loads] + [store[:2] for store in kernel.stores]
-        #: What the stores read and write along rows of the result, if it is likely to be far away.
+        accesses = {part.args: False for part in kernel.loads} | {store[:2]: True for store in kernel.stores}
+        #: What the stores read, or write, along rows of the result, if it is likely to be far away.
         self._far = [
-            (buffer, address)
-            for buffer, address in dict.fromkeys(accesses)
-            if address.stride(core.lane) == 1 and not address.operands and buffer.nbytes > 2 * target.cache
+            (buffer, address, is_written)
+            for (buffer, address), is_written in accesses.items()
+            if address.stride(core.lane) == 1 and not address.operands
+            if buffer.nbytes > (_WRITTEN if is_written and parallel else 2 * target.cache)
         ]
         self.tasks = volume(self._blocks) * strips
         #: A part that has only some of a block's strips repeats its copying.
@@ -171,14 +174,14 @@ class ProductWriter:
         with f.loop(self._rows, "m", "last") as row:
             own = f"a + ({row} - {top}) / {LINE} * {LINE * self._steps} + ({row} - {top}) % {LINE}"
             f.line(f"rows[{row} - m] = {own if self._copied[0] else self._at(self._a, ZERO, 'k')};")
-            for number, (buffer, address) in enumerate(self._far):
+            for number, (buffer, address, _) in enumerate(self._far):
                 start = f.index(Rewriter({self._lane: ZERO})(address))
                 f.line(f"far[{number}][{row} - m] = (char*)({f.pointer(buffer)} + ({start}));")
         with f.loop([self._panel], left, right) as at:
-            for number, (buffer, _) in enumerate(self._far):
-                span = width * buffer.dtype.itemsize
+            for number, (buffer, _, is_written) in enumerate(self._far):
+                span, how = width * buffer.dtype.itemsize, "1, 3" if is_written else "0, 2"
                 lines = "".join(
-                    f" __builtin_prefetch(far[{number}][r] + {at} * {span} + {o}, 0, 2);" for o in range(0, span, 64)
+                    f" __builtin_prefetch(far[{number}][r] + {at} * {span} + {o}, {how});" for o in range(0, span, 64)
                 )
                 f.line(f"if (k + steps == {self._depth[0].size}) for (i64 r = 0; r < last - m; ++r) {{{lines} }}")
             if self._copied[1]:
