@@ -1,5 +1,6 @@
 """Convolutions that have methods of their own, against PyTorch's."""
 
+import os
 from unittest import mock
 
 import pytest
@@ -52,19 +53,69 @@ def test_in_large_tiles_a_result_depends_on_its_own_window_alone():
     torch.testing.assert_close(ours, right.float(), rtol=1e-3, atol=1e-4, equal_nan=True)
 
 
-@settings(max_examples=8)
-@given(
-    st.sampled_from([8, 19, 40]),
-    st.tuples(st.integers(9, 45), st.integers(9, 45)),
-    st.sampled_from([(3, 3), (5, 5), (7, 7), (2, 9)]),
-    st.integers(1, 2),
-    st.integers(0, 3),
-)
-def test_depthwise(channels, sides, taps, stride, padding):
-    function = with_gradients(lambda x, weight: F.conv2d(x, weight, None, stride, padding, groups=channels))
-    args = torch.randn(2, channels, *sides), torch.randn(channels, 1, *taps)
-    assert "depthwise_filters" in Compiled(record(function, *args)).stages["schedule"]
-    assert_as_eager(function, *args, rtol=1e-4, atol=1e-3)
+@st.composite
+def depthwise_layers(draw):
+    """The sides of a line or an image, the filters, and the convolution. Some lines are longer than a task's."""
+    channels, stride, dilation = draw(st.sampled_from([8, 19, 40, 100])), *(draw(st.integers(1, 3)) for _ in "ab")
+    taps = draw(st.sampled_from([(3, 3), (5, 5), (1, 1), (2, 7), (4,), (31,)]))
+    padding = [draw(st.integers(0, count * dilation)) for count in taps]
+    spare = [draw(st.sampled_from([0, 4, 13, 45, 270])) for _ in taps]
+    sides = [
+        count * dilation + 4 + min(more, 45 if sum(spare) > 300 else 270)
+        for count, more in zip(taps, spare, strict=True)
+    ]
+    margins = [draw(st.integers(0, 2)) for _ in 2 * taps] if draw(st.booleans()) else []
+
+    def convolve(x, filters):
+        padded = F.pad(x, margins) if margins else x
+        return (F.conv1d, F.conv2d)[len(taps) - 1](padded, filters, None, stride, padding, dilation, channels)
+
+    return sides, torch.randn(channels, 1, *taps), convolve
+
+
+def assert_near_float64(function, *args):
+    for ours, right in zip(traced(function, *args), function(*(x.double() for x in args)), strict=True):
+        assert (ours - right).abs().max() <= 1e-5 * right.abs().max()
+
+
+EXAMPLES = int(os.environ.get("RANDOM_PROGRAMS", 5))
+
+
+@settings(max_examples=EXAMPLES, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(depthwise_layers())
+def test_depthwise(every_width, layer):
+    sides, filters, convolve = layer
+    args = torch.randn(2, len(filters), *sides), filters
+    assert "depthwise_filters" in Compiled(record(with_gradients(convolve), *args)).stages["schedule"]
+    assert_near_float64(with_gradients(convolve), *args)
+
+
+@settings(max_examples=EXAMPLES, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(depthwise_layers(), st.integers(1, 2), st.sampled_from([5, 24]))
+def test_a_depthwise_convolution_makes_the_product_before_it(every_width, layer, batch, depth):
+    sides, filters, convolve = layer
+    weight, bias = torch.randn(len(filters), depth, *[1] * len(sides)), torch.randn(len(filters))
+
+    def block(x):
+        wide = (F.conv1d, F.conv2d)[len(sides) - 1](x, weight.to(x.dtype), bias.to(x.dtype))
+        return [convolve(F.silu(wide + x[:, :1]), filters.to(x.dtype)).relu()]
+
+    x = torch.randn(batch, depth, *sides)
+    assert "depthwise_of_product" in Compiled(record(block, x)).stages["schedule"]
+    assert_near_float64(block, x)
+
+
+@pytest.mark.parametrize("also", ["returned", "added", "its input is changed"])
+def test_a_product_with_another_use_is_right_beside_a_depthwise_convolution(also):
+    weight, filters = torch.randn(24, 24, 1, 1), torch.randn(24, 1, 3, 3)
+
+    def block(x):
+        wide = F.conv2d(x, weight).relu()
+        x[:, :, 1] = 0 if also == "its input is changed" else x[:, :, 1]
+        y = F.conv2d(wide, filters, padding=1, groups=24)
+        return [y, wide] if also == "returned" else [y + wide] if also == "added" else [y]
+
+    assert_as_eager(block, torch.randn(1, 24, 9, 11), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("stride", [1, 2])

@@ -120,14 +120,16 @@ def _correspondences(guest: Kernel, host: Kernel) -> Iterator[dict[Var, Index]]:
     anchors += [] if host.core else [part.args for part in host.loads]
     for part in guest.loads:
         buffer, address = part.args
-        if (footprint := _footprint(address, guest.vars)) is not None:
-            for other, anchor in anchors:
-                if other is buffer and anchor.offset == address.offset and _footprint(anchor, host.vars) == footprint:
-                    yield _solve(address, anchor, guest.vars)
-                    return
+        for other, anchor in anchors:
+            if other is buffer and (values := values_at(address, guest.vars, anchor, host.vars)) is not None:
+                yield values
 
 
-def _solve(address: Index, anchor: Index, variables: Sequence[Var]) -> dict[Var, Index]:
+def values_at(address: Index, variables: Sequence[Var], anchor: Index, own: Sequence[Var]) -> dict[Var, Index] | None:
+    """The values at which `address` is `anchor`, if the two visit the same elements, once each."""
+    footprint = _footprint(address, variables)
+    if footprint is None or anchor.offset != address.offset or _footprint(anchor, own) != footprint:
+        return None
     values, rest = {}, anchor - anchor.offset
     for var in sorted(variables, key=lambda var: -address.terms[var]):
         values[var] = rest // address.terms[var]

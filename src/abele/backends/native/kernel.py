@@ -60,6 +60,8 @@ class Template:
     flops: int
     #: The variables of the function that runs the stores on a vector. With none, the stores only name the results.
     put: list[Var]
+    #: See `Handwritten`.
+    panel: int
     vars: list[Var] = field(default_factory=list)
 
 

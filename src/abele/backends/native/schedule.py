@@ -258,7 +258,7 @@ class _Scheduler:
         function = f"{tensor.function}<{', '.join(constants)}>"
         parameters, (put, index) = [variables for variables, _ in loops], loop_over(tensor.results[0].shape)
         sizes = tensor.vectors, tensor.tasks, tensor.cycles, tensor.flops
-        core = Template(tensor.header, function, operands, parameters, *sizes, put * tensor.puts)
+        core = Template(tensor.header, function, operands, parameters, *sizes, put * tensor.puts, tensor.panel)
         places = [(self._allocate(result, None), total(result.dtype)) for result in tensor.results]
         stores = [Store(place.buffer, place.address(index) if core.put else ZERO, value) for place, value in places]
         self.add(tensor, Kernel(_live(core.put), stores, core, ordered=not core.put))

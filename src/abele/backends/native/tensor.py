@@ -163,6 +163,8 @@ class Handwritten(Tensor):
 
     If it `puts` its one result, it is given two functions in its place. It calls the first once with the index and the
     value of each vector, and elementwise work on the result is done there. The second fetches what that will touch.
+
+    If it reads its first operand in a `panel` of channels at a time, `function_of_product` can make that operand itself.
     """
 
     def __init__(
@@ -179,10 +181,11 @@ class Handwritten(Tensor):
         cycles: float,
         flops: int = 0,
         puts: bool = False,
+        panel: int = 0,
     ) -> None:
         """`cycles` is a rough cost of all the tasks, with vectors of 8 lanes. Results have the types of computing."""
         super().__init__((), torch.bool, [*vectors, *numbers, *(in_memory(x, range(x.ndim)) for x in memory)])
-        self.readers, self.puts = len(vectors) + len(numbers), puts
+        self.readers, self.puts, self.panel = len(vectors) + len(numbers), puts, panel
         self.header, self.function, self.constants, self.vectors = header, function, constants, len(vectors)
         self.tasks, self.cycles, self.flops = tasks, cycles, flops
         self.results = [Tensor(shape, COMPUTED_AS[dtype], [self]) for shape, dtype in results]

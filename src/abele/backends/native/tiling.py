@@ -98,7 +98,7 @@ def product_cycles(kernel: Kernel, lane: Var, target: Target) -> float:
     return cycles
 
 
-class _Packer:
+class Packer:
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self._vars: dict[tuple[int, int], Var] = {}
@@ -154,7 +154,7 @@ def _copying_pays(kernel: Kernel, vectors: Scalar, rows: int, target: Target) ->
     return size >= 1.5 * target.cache and rows <= (_FEW_ROWS if scattered else _SOME_ROWS)
 
 
-def _tile(kernel: Kernel, packer: _Packer, target: Target) -> Kernel:
+def _tile(kernel: Kernel, packer: Packer, target: Target) -> Kernel:
     assert isinstance(kernel.core, Contraction)
     lane, first = kernel.core.lane, roles(kernel, kernel.core.lane)[0]
     if is_plain_load(first):
@@ -198,7 +198,7 @@ def _held_in(value: Scalar) -> torch.dtype:
 
 
 def tile_products(steps: Sequence[Step], target: Target) -> list[Step]:
-    packer = _Packer()
+    packer = Packer()
     for step in steps:
         if isinstance(step, Kernel) and isinstance(step.core, Contraction) and not step.core.packing:
             step = _tile(step, packer, target)

@@ -7,6 +7,7 @@ import torch
 from torch import fx
 
 from abele.backends.native import memory
+from abele.backends.native.feeding import feed
 from abele.backends.native.fuse import fuse
 from abele.backends.native.kernel import Dense, HostCall, Kernel, Step
 from abele.backends.native.lowering import lower
@@ -37,8 +38,9 @@ class Unit:
         lowered = lower(routine, streamed, frozen)
         self.routine, self.slots = routine, lowered.slots
         steps = schedule(lowered, target, undoable=not nested)
+        steps = tile_products(feed(fuse(steps, target), target) if fuses else steps, target)
         # Fusing again folds the copies that tiling adds into the kernels that make their sources.
-        steps = fuse(tile_products(fuse(steps, target), target), target) if fuses else tile_products(steps, target)
+        steps = fuse(steps, target) if fuses else steps
         self.steps = [part for step in steps for part in _expanded(step, target, fuses)]
         self.set_up, self.main = ([step for step in self.steps if step.frozen is once] for once in (True, False))
         kept = {buffer for step in self.main for buffer in step.reads if buffer.kind == "scratch" and buffer.frozen}

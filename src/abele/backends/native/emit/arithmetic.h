@@ -134,8 +134,13 @@ INLINE Exponential exponential(vf32 x, int bias) {
 }
 // The bias is 254. Two factors of about 2^(n / 2) reach every result, denormal ones too. At n = -254 both are zero.
 INLINE vf32 with_exponent(Exponential x) {
+#if AVX512
+  asm("vscalefps %2, %1, %0" : "=v"(x.excess) : "v"(x.excess + 1.0f), "v"(vf32(x.exponent) - (0x1.8p23f + 254)));
+  return x.excess;
+#else
   vu32 first = x.exponent >> 1 << 23, second = (x.exponent << 23) - first;
   return fused(x.excess, vf32(first), vf32(first)) * vf32(second);
+#endif
 }
 INLINE vf32 op_exp(vf32 x) { return with_exponent(exponential(limit(x, -176.0f, 89.0f), 254)); }
 // Half of expm1(x), for x from -87.5 to 89. Halving keeps 2^128 in range.

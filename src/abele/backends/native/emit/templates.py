@@ -10,7 +10,7 @@ from abele.backends.native.emit.function import Function
 from abele.backends.native.emit.loops import name_total, with_total
 from abele.backends.native.index import Var
 from abele.backends.native.kernel import Kernel, Template, rewritten
-from abele.backends.native.scalar import Rewriter, Scalar
+from abele.backends.native.scalar import FINISHED, Rewriter, Scalar, total
 
 
 def write_template(function: Function, kernel: Kernel) -> int:
@@ -43,18 +43,23 @@ def _lambda(
 
 
 def _reader(function: Function, value: Scalar, variables: list[Var], in_vectors: bool) -> str:
-    with _lambda(function, name := function.fresh("read"), variables, in_vectors) as rewrite:
-        function.line(f"return {(function.vector if in_vectors else function.value)(rewrite(value))};")
+    """One that finishes a product is given the sum too."""
+    more = ", vf32 result" * (FINISHED in value.vars)
+    with _lambda(function, name := function.fresh("read"), variables, in_vectors, more) as rewrite:
+        value = rewrite(value)
+        if more:
+            value = Rewriter({}, {total(torch.float32): name_total(function, torch.float32, "result")})(value)
+        function.line(f"return {(function.vector if in_vectors else function.value)(value)};")
     return name
 
 
 def _writer(function: Function, kernel: Kernel, variables: list[Var]) -> str:
     with _lambda(function, "put", variables, True, ", vf32 result") as rewrite:
         function.store(with_total(rewritten(kernel.stores, rewrite), name_total(function, torch.float32, "result")))
-    accesses = dict.fromkeys([*(part.args for part in kernel.loads), *(store[:2] for store in kernel.stores)])
+    accesses = {part.args: 0 for part in kernel.loads} | {store[:2]: 1 for store in kernel.stores}
     with _lambda(function, "fetch", variables, True) as rewrite:
-        for buffer, address in accesses:
+        for (buffer, address), is_written in accesses.items():
             if address.vars.issuperset(kernel.vars) and not address.operands:
                 start = function.first_lane(rewrite(address))
-                function.line(f"__builtin_prefetch({function.pointer(buffer)} + ({start}), 0, 2);")
+                function.line(f"__builtin_prefetch({function.pointer(buffer)} + ({start}), {is_written}, 2);")
     return "put, fetch"

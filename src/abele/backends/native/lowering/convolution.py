@@ -91,8 +91,6 @@ def _correlate(
 ) -> Tensor:
     """Multiply the windows of a padded `x` by filters `[groups, outputs, inputs, *sizes]`, perhaps last tap first."""
     groups, outputs, rank = *filters.shape[:2], filters.ndim - 3
-    if depthwise.fits(x, groups, groups * outputs, windows) and filters.numel >= depthwise.MANY_TAPS * groups:
-        return depthwise.convolve(x, filters, windows, counts)
     patches = slide(x, windows, counts)
     if backwards:
         patches, filters = _backwards(patches, rank), _backwards(filters, rank)
@@ -118,6 +116,8 @@ def _by_tiles(
 def _forward(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int, counts: Sequence[int]) -> Tensor:
     if result := _by_tiles(x, weight, windows, groups, counts, False):
         return result
+    if depthwise.fits(x, groups, weight.shape[0], windows):
+        return depthwise.convolve(x, weight, windows, counts)
     order = range(x.ndim) if x.shape[1] <= _FEW_CHANNELS and groups == 1 else None
     return _correlate(padded(x, windows, counts, 0, order), _grouped(weight, 0, groups), windows, counts)
 
@@ -126,9 +126,9 @@ def _weight_gradient(x: Tensor, grad: Tensor, weight: Tensor, windows: Sequence[
     rank, counts = len(windows), grad.shape[2:]
     if winograd.fits(groups, windows) and winograd.pays(x, weight, counts):
         return winograd.weight_gradient(x, grad, [window.padding for window in windows])
-    x, grad = padded(x, windows, counts), in_memory(grad, channels_last(grad))
     if depthwise.fits(x, groups, grad.shape[1], windows):
         return depthwise.weight_gradient(x, grad, windows)
+    x, grad = padded(x, windows, counts), in_memory(grad, channels_last(grad))
     patches = _grouped(slide(x, windows, counts), 1, groups)
     patches = permute(patches, [0, 2, *range(3 + rank, 3 + 2 * rank), 1, *range(3, 3 + rank)])
     grads = move_axis(_grouped(grad, 1, groups), 2, -1)
@@ -173,16 +173,18 @@ def _input_gradient(
     for phases, size in zip(by_axis, grad.shape[2:], strict=True):
         end = max(p.first + len(p.inputs) + (len(p.taps) - 1) * p.spacing for p in phases)
         margins.append((max(0, -min(p.first for p in phases)), max(0, end - size)))
-    grad = pad(grad, margins, 0, channels_last(grad))
+    wider = pad(grad, margins, 0, channels_last(grad))
     filters = move_axis(_grouped(weight, 0, groups), 2, 1)
     boxes = []
     for phase in itertools.product(*by_axis):
-        starts = [range(p.first + before, n) for p, (before, _), n in zip(phase, margins, grad.shape[2:], strict=True)]
-        shifted = crop(grad, [*map(range, grad.shape[:2]), *starts])
+        starts = [range(p.first + before, n) for p, (before, _), n in zip(phase, margins, wider.shape[2:], strict=True)]
+        shifted = crop(wider, [*map(range, grad.shape[:2]), *starts])
         own = crop(filters, [*map(range, filters.shape[:3]), *(p.taps for p in phase)])
-        steps, counts = [Window(len(p.taps), 1, 0, p.spacing) for p in phase], [len(p.inputs) for p in phase]
-        # Large filters are copied sooner in their own order.
-        result = _correlate(shifted, own, steps, counts, backwards=own.shape[2] >= _MANY_CHANNELS)
+        steps, counts = [Window(len(p.taps), 1, -p.first, p.spacing) for p in phase], [len(p.inputs) for p in phase]
+        if depthwise.fits(grad, groups, shape[1], steps):
+            result = depthwise.convolve(grad, own, steps, counts)
+        else:  # Large filters are copied sooner in their own order.
+            result = _correlate(shifted, own, steps, counts, backwards=own.shape[2] >= _MANY_CHANNELS)
         boxes.append(([*map(range, shape[:2]), *(p.inputs for p in phase)], result))
     if boxes[0][1].shape == tuple(shape):
         return boxes[0][1]
