@@ -40,6 +40,15 @@ _SLOW_IN_HALF = {
     cpu_attention.FORWARD.overloadpacket,
     cpu_attention.BACKWARD.overloadpacket,
 }
+#: A graph has no layouts, so an operand may lie otherwise than it did in the trace. These then raise, or misread it.
+_NEED_CONTIGUOUS = {
+    getattr(aten, name)
+    for name in """
+    _embedding_bag_backward _embedding_bag_per_sample_weights_backward _linalg_check_errors _pdist_backward
+    _pdist_forward adaptive_max_pool3d_backward fractional_max_pool2d_backward fractional_max_pool3d_backward
+    native_group_norm native_group_norm_backward nll_loss2d_backward view view_as_complex
+    """.split()  # noqa: SIM905
+}
 
 
 def has_bfloat16() -> bool:
@@ -64,6 +73,10 @@ def _widen(value: torch.Tensor) -> torch.Tensor:
     return value.float() if value.dtype in _HALVES else value
 
 
+def _on_contiguous(call: Callable[..., object], *args: object, **kwargs: object) -> object:
+    return call(*map_leaves(torch.Tensor.contiguous, args, torch.Tensor), **kwargs)
+
+
 def kernel_for(node: fx.Node, within: Choice | None = None) -> Callable[..., Any]:
     """What to call for `node`. Half precision is widened where the CPU has a slow kernel for it, or none.
 
@@ -76,6 +89,8 @@ def kernel_for(node: fx.Node, within: Choice | None = None) -> Callable[..., Any
         return lambda *args, **kwargs: op.run(*itertools.starmap(bodies.get, enumerate(args)), **kwargs)
     specs = [spec_of(source) for source in node.all_input_nodes]
     call, is_kernel = fast_call(getattr(op, "run", op)), isinstance(op, OpOverload) or getattr(op, "computes", False)
+    if getattr(op, "overloadpacket", None) in _NEED_CONTIGUOUS:
+        call = functools.partial(_on_contiguous, call)
     if not is_kernel or not any(isinstance(s, TensorSpec) and s.dtype in _HALVES for s in specs):
         return call
     slow, spec = is_slow(op, {getattr(spec, "dtype", None) for spec in specs}), spec_of(node)

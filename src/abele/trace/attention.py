@@ -29,12 +29,17 @@ def _result_specs(query: Tensor, *_: object) -> list[TensorSpec]:
     return [TensorSpec.of(query), TensorSpec(tuple(query.shape[:3]), torch.promote_types(query.dtype, torch.float32))]
 
 
+def _in_rows(x: Tensor) -> Tensor:
+    """Torch's kernels take the last axis to be contiguous, without looking."""
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
 @primitive(_result_specs, keeps=False, computes=True)
 def attention(
     query: Tensor, key: Tensor, value: Tensor, causal: bool, mask: Tensor | None, scale: float | None
 ) -> list[Tensor]:
     """The result, and for each query the logarithm of the sum of exp(score)."""
-    return list(_FORWARD(query, key, value, 0.0, causal, attn_mask=mask, scale=scale))
+    return list(_FORWARD(*map(_in_rows, (query, key, value)), 0.0, causal, attn_mask=mask, scale=scale))
 
 
 @primitive(lambda grad, results, *operands: [TensorSpec.of(x) for x in operands[:3]], keeps=False, computes=True)
@@ -48,7 +53,8 @@ def attention_backward(
     mask: Tensor | None,
     scale: float | None,
 ) -> list[Tensor]:
-    return list(_BACKWARD(grad, query, key, value, *results, 0.0, causal, attn_mask=mask, scale=scale))
+    operands = map(_in_rows, (grad, query, key, value, results[0]))
+    return list(_BACKWARD(*operands, results[1], 0.0, causal, attn_mask=mask, scale=scale))
 
 
 def name_attention(graph: fx.Graph) -> None:
