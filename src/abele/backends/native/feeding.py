@@ -27,9 +27,9 @@ def feed(steps: Sequence[Step], target: Target) -> list[Step]:
             image = step.core.operands[0]
             first, *others = users[image.args[0]] if is_plain_load(image) else [position]
             product, changed = steps[first], {buffer for between in steps[first:position] for buffer in between.writes}
-            if others == [position] and isinstance(product, Kernel) and changed.isdisjoint(product.reads):
-                if fed := _fed(step, step.core, product, target):
-                    replacing |= {first: [], position: fed}
+            can_move = others == [position] and changed.isdisjoint(product.reads)
+            if can_move and isinstance(product, Kernel) and (fed := _fed(step, step.core, product, target)):
+                replacing |= {first: [], position: fed}
     return [new for position, step in enumerate(steps) for new in replacing.get(position, [step])]
 
 

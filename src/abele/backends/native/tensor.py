@@ -164,7 +164,7 @@ class Handwritten(Tensor):
     If it `puts` its one result, it is given two functions in its place. It calls the first once with the index and the
     value of each vector, and elementwise work on the result is done there. The second fetches what that will touch.
 
-    If it reads its first operand in a `panel` of channels at a time, `function_of_product` can make that operand itself.
+    If it reads its first operand in a `panel` of channels at a time, `function_of_product` can make that operand.
     """
 
     def __init__(

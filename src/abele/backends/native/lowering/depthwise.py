@@ -44,7 +44,7 @@ def fits(x: Tensor, groups: int, outputs: int, windows: Sequence["Window"]) -> b
 
 
 def _panel(channels: int) -> int:
-    """Three vectors leave registers for the most points. A narrow panel is slower, and a wide one may be partly empty."""
+    """Three vectors leave registers for the most points. A narrow panel is slower, and a wide one may be part empty."""
     costs = {48: 50, 64: 70, 32: 36, 16: 24} if target.host().width == 16 else {16: 1}
     return min(costs, key=lambda width: -(-channels // width) * costs[width])
 

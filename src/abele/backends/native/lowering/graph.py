@@ -34,8 +34,8 @@ _WORTH_DECOMPOSING = {
     binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits channel_shuffle count_nonzero
     elu_backward glu glu_backward hardsigmoid_backward hardswish hardswish_backward hardtanh_backward huber_loss
     huber_loss_backward leaky_relu leaky_relu_backward linalg_cross log_sigmoid_backward log_sigmoid_forward logsumexp
-    mish_backward mse_loss mse_loss_backward nansum native_dropout_backward native_group_norm native_group_norm_backward
-    pixel_shuffle pixel_unshuffle rot90 smooth_l1_loss smooth_l1_loss_backward softplus_backward trace
+    mish_backward mse_loss mse_loss_backward nansum native_dropout_backward pixel_shuffle pixel_unshuffle rot90
+    smooth_l1_loss smooth_l1_loss_backward softplus_backward trace
     """.split()  # noqa: SIM905
 }
 #: These raise their message unless their condition holds.

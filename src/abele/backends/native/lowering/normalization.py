@@ -1,4 +1,4 @@
-"""Softmax, layer norm and batch norm, with their gradients."""
+"""Softmax and the norms, with their gradients."""
 
 import math
 import operator
@@ -10,7 +10,7 @@ import torch
 from abele.backends.native.lowering.reductions import mean, moments, reduce
 from abele.backends.native.lowering.registry import aten, lowers, require
 from abele.backends.native.scalar import Scalar
-from abele.backends.native.tensor import Tensor, pointwise, reshape
+from abele.backends.native.tensor import Tensor, in_memory, pointwise, reshape, view
 from abele.ir import TensorSpec
 
 
@@ -156,3 +156,38 @@ def _batch_norm_backward(outs: list[Any], grad: Tensor, x: Tensor, weight: Any, 
 
 
 _batch_norm_backward.takes_empty = True  # type: ignore[attr-defined]
+
+
+def _by_group(x: Tensor, groups: int) -> Tensor:
+    """`[batch, groups]`, the means over each group. Each channel is summed first, which suits either layout."""
+    means = reshape(mean(x, range(2, x.ndim)), [x.shape[0], groups, x.shape[1] // groups])
+    return reshape(mean(means, [2]), means.shape[:2])
+
+
+def _for_channels(x: Tensor, by_group: Tensor) -> Tensor:
+    each, shape = x.shape[1] // by_group.shape[1], [*x.shape[:2], *[1] * (x.ndim - 2)]
+    return in_memory(view(by_group, shape, lambda i: [i[0], i[1] // each]), range(x.ndim))
+
+
+@lowers(aten.native_group_norm.default)
+def _group_norm(outs: list[TensorSpec], x: Tensor, *rest: Any) -> list[Tensor]:
+    (weight, bias), (batch, channels, _, groups, eps) = _per_channel(x, *rest[:2]), rest[2:]
+    require(x.shape[:2] == (batch, channels))
+    centre = _for_channels(x, by_group := _by_group(x, groups))
+    scale = _inverse_deviation(_by_group(pointwise(lambda v, c: (v - c) * (v - c), x, centre), groups), eps)
+    return [_normalize(x, centre, _times(_for_channels(x, scale), weight), None, bias), by_group, scale]
+
+
+@lowers(aten.native_group_norm_backward.default)
+def _group_norm_backward(outs: list[Any], grad: Tensor, x: Tensor, *rest: Any) -> list[Tensor]:
+    (centre, scale), (weight,), groups = (
+        (_for_channels(x, each) for each in rest[:2]),
+        _per_channel(x, rest[2]),
+        rest[6],
+    )
+    require(x.shape[:2] == rest[3:5] and grad.shape == x.shape)
+    means = [mean(part, range(2, x.ndim)) for part in (_times(grad, _normalize(x, centre, scale)), grad)]
+    along_x, level = (_for_channels(x, _by_group(_times(part, weight), groups)) for part in means)
+    sums = (pointwise(lambda v: v * math.prod(x.shape[2:]), reduce(part, [0])) for part in means)
+    through = _input_gradient(_times(grad, weight), x, centre, scale, along_x, level)
+    return [through, *(reshape(part, [x.shape[1]]) for part in sums)]
