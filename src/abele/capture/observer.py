@@ -15,6 +15,7 @@ from abele.capture.numbers import Number, plain
 from abele.capture.ways import Pass
 from abele.errors import NeedsValue, Untraceable
 from abele.ir.trees import Args, Kwargs
+from abele.ops import recurrent
 from abele.torch_compat.autograd import in_a_transform, is_transformed
 from abele.torch_compat.compiler import higher_order_name
 from abele.torch_compat.fake import is_fake, reads_memory
@@ -111,6 +112,12 @@ class Observer(TorchFunctionMode):
                 args = (args[0].detach(), *args[1:])
         if name == "__setitem__" and _assign_through_mask(*args):
             return None
+        if (
+            self.shortcuts.allowed
+            and recurrent.is_plain(name, args)
+            and not (recorder.frame.nested or in_a_transform())
+        ):
+            func, self.shortcuts.taken = functools.partial(recurrent.layers, name), True
         try:
             return self.around.call(func, name, args, kwargs)
         except (RuntimeError, TypeError) as error:

@@ -17,6 +17,7 @@ from abele.trace.draws import Region, key_of_trip
 
 Tensors = list[torch.Tensor]
 Step = Callable[[torch.Tensor, Tensors], tuple[torch.Tensor | None, Sequence[torch.Tensor], Sequence[torch.Tensor]]]
+ScanStep = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]
 
 #: The gradient keeps the carried values of every iteration, so a loop that can stop early needs a modest bound.
 _LONGEST_HISTORY = 100_000
@@ -68,6 +69,17 @@ def loop(
         plan = _Plan(recorded, len(carried), limit, _flag(go, device) if conditional else None, rows, device)
         results = list(_Loop.apply(plan, *local([*carried, *recorded.trained])))
     return results[: len(carried)], results[len(carried) :]
+
+
+def scan(step: ScanStep, carried: Tensors, sequences: Tensors, backwards: bool = False) -> tuple[Tensors, Tensors]:
+    """Run `carried, items = step(carried, rows)` along the first axis of `sequences`, and stack the items."""
+
+    def body(index: torch.Tensor, values: Tensors) -> tuple[None, Tensors, Tensors]:
+        row = (len(sequences[0]) - 1 - index if backwards else index).view(1)
+        return None, *step(values, [sequence.index_select(0, row)[0] for sequence in sequences])
+
+    last, items = loop(body, carried, len(sequences[0]))
+    return last, [item.flip(0) for item in items] if backwards else items
 
 
 def _flag(value: torch.Tensor | None, device: torch.device) -> torch.Tensor:

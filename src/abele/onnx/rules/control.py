@@ -1,6 +1,6 @@
 """Subgraphs, and ops that act on the world outside the graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,11 +13,10 @@ from abele.onnx.evaluate import NodeContext
 from abele.onnx.graph import Graph
 from abele.onnx.registry import Unknown, graphcore, lowers
 from abele.onnx.rules.indexing import copy_runs
+from abele.ops import loops
 
 #: The most trips of a loop that has to be written out trip by trip, since its shapes may differ between them.
 MAX_UNROLLED = 10_000
-
-Step = Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor]]]
 
 
 class _Reshaped(AbeleError):
@@ -34,14 +33,12 @@ def _like(results: Sequence[Tensor], before: Sequence[Tensor]) -> list[Tensor]:
     return [settle(new, old) for new, old in zip(results, before, strict=True)]
 
 
-def scan(step: Step, carried: list[Tensor], sequences: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-    """Run `step(carried, rows) -> (carried, results)` along the first axis of `sequences`, and stack the results."""
+def scan(step: loops.ScanStep, carried: list[Tensor], sequences: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    def settled(values: list[Tensor], rows: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        new, results = step(values, rows)
+        return _like(new, values), results
 
-    def body(index: Tensor, values: list[Tensor]) -> tuple[None, list[Tensor], list[Tensor]]:
-        new, results = step(values, [sequence.index_select(0, index.view(1))[0] for sequence in sequences])
-        return None, _like(new, values), results
-
-    return ops.loop(body, carried, len(sequences[0]))
+    return loops.scan(settled, carried, sequences)
 
 
 @graphcore("Call", unsigned=True)

@@ -64,7 +64,8 @@ def _checked(indices: Tensor, size: int, error: type[Exception] = IndexError, ne
 
 
 def _gathered(out: TensorSpec, x: Tensor, lookups: Sequence[Tensor], locate: Locate) -> Tensor:
-    return Map(out.shape, x.dtype, [x, *lookups], lambda index: x.at(locate(index)), repeats=True)
+    is_slice = all(lookup.numel == 1 for lookup in lookups)
+    return Map(out.shape, x.dtype, [x, *lookups], lambda index: x.at(locate(index)), free=is_slice, repeats=True)
 
 
 def _scattered(base: Tensor, value: Tensor, lookups: Sequence[Tensor], locate: Locate, accumulate: str) -> Tensor:
