@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from abele.api.plan import NUMBERS
+from abele.api.plan import NUMBERS, Plan
 from abele.api.program import BoundPlan, CallValues
 from abele.api.signature import numbers_in
 from abele.api.world import key_of, pinned
@@ -16,13 +16,14 @@ from abele.capture.agreement import first_gap, sketch
 from abele.capture.structure import matching, swapped, tensors_in, without_values
 from abele.errors import Disagreement
 from abele.ir import Routine, Tensors
+from abele.ir.routine import emit
 from abele.ir.trees import leaves
 from abele.passes.compose import all_nodes
 from abele.torch_compat.autograd import function_of, nodes_behind
 from abele.torch_compat.checks import role_of
 from abele.torch_compat.modules import version_of
 
-_GRADIENT, _RESULT = "the gradient of ", "result "
+_GRADIENT, _CHANGE, _RESULT = "the gradient of ", "its change to ", "result "
 
 
 class Witness:
@@ -36,6 +37,7 @@ class Witness:
         self._precision = max(torch.finfo(t).eps for t in (torch.float32, *dtypes & {torch.float16, torch.bfloat16}))
         self._start = [tensor.detach() for tensor in roots]
         self._seeds: list[Tensor] = []
+        self._routine = _sketching_state(plan)
         self._expected, self._structure, self._generator_after = self._foretold(0)
         pages.release()
         self._start = [t.clone() if index in plan.written else t for index, t in enumerate(self._start)]
@@ -50,7 +52,7 @@ class Witness:
             NUMBERS: torch.tensor(self.call.numbers, dtype=torch.float64)
         }
         with _apart(self._generator):
-            writes = _replayed(plan.routine, slots)
+            writes = _replayed(self._routine, slots)
             generator, tensors = (
                 torch.get_rng_state(),
                 [*roots, *(writes[slot].contiguous().detach() for slot in plan.outputs)],
@@ -62,8 +64,8 @@ class Witness:
             found = {f"{_RESULT}{i}": t for i, t in enumerate(tensors_in(structure, plan.whole))}
             at = {id(tensor): i for i, tensor in enumerate(found.values())}
             self._differentiable = [at[id(tensors[index])] for index in plan.differentiable]
-            found |= {self._name("its change to ", i): tensors[i] for i in plan.written}
-            found |= {self._name("its change to ", i): tensors[source] for i, source in plan.moved.items()}
+            found |= {self._name(_CHANGE, i): tensors[i] for i in plan.written}
+            found |= {self._name(_CHANGE, i): tensors[source] for i, source in plan.moved.items()}
             found |= {self._name(_GRADIENT, i): tensors[new] for i, new in plan.gradients.items() if new is not None}
             if backward:
                 results = backward.results_among(tensors)
@@ -76,6 +78,24 @@ class Witness:
 
     def _name(self, what: str, index: int) -> str:
         return f"{what}{self._names[index]}#{index}"
+
+    def _family(self, name: str) -> str:
+        """A gradient that cancels leaves noise in its moments too."""
+        kind, _, index = name.rpartition("#")
+        if kind.startswith(_CHANGE) and self.plan.has_backward_within:
+            return "" if isinstance(self.call.roots[int(index)], torch.nn.Parameter) else kind
+        return _GRADIENT * name.startswith(_GRADIENT)
+
+    def _without_noise(self, found: Tensors) -> Tensors:
+        """Adam makes a whole step of a gradient that is only rounding. There the gradients alone are compared."""
+        found = dict(found)
+        for index in self.plan.written:
+            weight, gradient = self._name(_CHANGE, index), self._name(_GRADIENT, index)
+            tensors = [values.get(name) for values in (self._expected, found) for name in (weight, gradient)]
+            if all(t is not None and t.shape == self.call.roots[index].shape for t in tensors):
+                is_noise = ~torch.isclose(found[gradient], self._expected[gradient].to(found[gradient].dtype), 1e-3, 0)
+                found[weight] = torch.where(is_noise, self._expected[weight].to(found[weight].dtype), found[weight])
+        return found
 
     def _nudged(self, size: float) -> list[Tensor]:
         """The roots, with the weights moved by about a rounding error. An input may be a mask, and so comes second."""
@@ -101,7 +121,7 @@ class Witness:
         if not plan.has_backward_within and any(t.requires_grad and id(t) not in known for t in results):
             raise Disagreement("its trace differs from eager PyTorch in which results have a gradient")
         found = {f"{_RESULT}{index}": tensor for index, tensor in enumerate(results)}
-        found |= {self._name("its change to ", index): roots[index] for index in (*plan.written, *plan.moved)}
+        found |= {self._name(_CHANGE, index): roots[index] for index in (*plan.written, *plan.moved)}
         changed = [i for i, old in self._old_gradients.items() if i in plan.gradients or roots[i].grad is not old]
         found |= {self._name(_GRADIENT, i): gradient for i in changed if (gradient := roots[i].grad) is not None}
         if not all(tensor.is_cpu for tensor in found.values()):
@@ -110,10 +130,10 @@ class Witness:
         if plan.backward:
             found |= self._slopes(results, on_second_order)
         with _apart(self._generator):
-            found = _sketched(found)
+            found = self._without_noise(_sketched(found))
             foretold = {name: t for name, t in self._expected.items() if name in found or name not in skipped}
             nudges, nudged = [4 * self._precision, -4 * self._precision], list[Tensors]()
-            while difference := first_gap(foretold, found, self._precision, nudged, _GRADIENT):
+            while difference := first_gap(foretold, found, self._precision, nudged, self._family):
                 if not nudges:
                     what = difference[0].partition("#")[0]
                     raise Disagreement(f"its trace differs from eager PyTorch, where {what} {difference[1]}")
@@ -170,6 +190,20 @@ def _with_floats(value: object) -> object:
 
 def _sketched(values: Tensors) -> Tensors:
     return {name: sketch(tensor.detach()).clone() for name, tensor in values.items()}
+
+
+def _sketching_state(plan: Plan) -> Routine:
+    """The routine, keeping only a sketch of the new state that nothing but the comparison needs."""
+    needed = {*plan.leaves, *(each.source for each in plan.derived), *plan.moved.values(), *plan.gradients.values()}
+    routine = plan.routine.copy()
+    writes = routine.write_nodes
+    for index, source in plan.written.items():
+        node = writes.get(slot := plan.slots[index])
+        if node and node.op == "call_function" and source is None and index not in needed and not plan.backward:
+            with routine.graph.inserting_after(node):
+                writes[slot] = emit(routine.graph, node, sketch, None, node)
+    routine.set_writes(writes)
+    return routine
 
 
 def _replayed(routine: Routine, slots: Tensors) -> Tensors:

@@ -1,7 +1,8 @@
 """Whether two runs of one computation agree, as far as rounding lets them."""
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -71,13 +72,18 @@ def first_gap(
     found: Mapping[str, Tensor],
     precision: float,
     nudged: Sequence[Mapping[str, Tensor]] = (),
-    alike: str = "",
+    family: Callable[[str], str] = lambda name: "",
 ) -> tuple[str, str] | None:
     """The first name whose values differ, and how. `precision` is the epsilon of the narrowest dtype in use.
 
-    The values whose names start with `alike` come out of the same sums, so one that cancels is noise beside the rest.
+    The values of one `family` come out of the same sums, so one that cancels is noise beside the rest.
     """
-    tolerance, floor = max(3e-4, 4 * precision), None
+    tolerance = max(3e-4, 4 * precision)
+
+    @functools.cache
+    def floor(own: str) -> float:
+        return 8 * precision * max(typical(tensor) for name, tensor in expected.items() if family(name) == own)
+
     for name in {**expected, **found}:
         if name not in expected or name not in found:
             if all((name in other) == (name in expected) for other in nudged):
@@ -85,9 +91,8 @@ def first_gap(
             continue
         others = [other[name] for other in nudged if name in other]
         how = gap(expected[name], found[name], tolerance, 0, others)
-        if how and alike and name.startswith(alike):
-            floor = floor or 8 * precision * max(typical(t) for other, t in expected.items() if other.startswith(alike))
-            how = gap(expected[name], found[name], tolerance, floor, others)
+        if how and family(name):
+            how = gap(expected[name], found[name], tolerance, floor(family(name)), others)
         if how:
             return name, how
     return None

@@ -113,6 +113,10 @@ class _Backups:
                 tensor.grad = gradient
 
 
+def _family(slot: str) -> str:
+    return GRADIENT * slot.startswith(GRADIENT)
+
+
 def _is_plain(tensor: Tensor) -> bool:
     is_ordinary = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and tensor.layout == torch.strided
     return is_ordinary and not (tensor.is_inference() or tensor.is_meta or tensor.is_quantized or tensor.is_nested)
@@ -196,14 +200,14 @@ class Witness:
         def differs(expected: Tensors, *nudged: Tensors) -> tuple[str, str] | None:
             # What a pass has only cached need not be there in both.
             shared = {name: t for name, t in found.items() if name in expected or not name.startswith(_PLACE)}
-            return first_gap(expected, shared, precision, nudged, GRADIENT)
+            return first_gap(expected, shared, precision, nudged, _family)
 
         if not (difference := differs(eager.values)):
             return
         with generic_kernels():
             runs = [_attempt(self._eagerly, True, nudge) for nudge in (0, 0, 4 * precision, -4 * precision)]
         again, *others = (each.values if isinstance(each, _Outcome) else eager.values for each in runs)
-        if first_gap(again, others[0], precision, (), GRADIENT):
+        if first_gap(again, others[0], precision, (), _family):
             raise Disagreement("it gives other results each time that it runs, from something that no trace can see")
         if differs(again, eager.values, *others[1:]):
             slot, how = difference
