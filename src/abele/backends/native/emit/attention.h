@@ -115,8 +115,9 @@ template <i64 H, i64 L, i64 S, i64 D, i64 R, i64 C, bool CAUSAL, bool MASKED> st
   }
 };
 
-// A task has R queries of one head. `peaks` and `totals` are the highest score and the sum of exp(score - peak).
-template <i64 H, i64 L, i64 S, i64 D, i64 R, i64 C, bool CAUSAL, bool MASKED, bool IN_PLACE, class Query, class Key,
+// A task has R queries of one head, and every PARTS-th block of its keys. Each part has results of its own.
+// `peaks` and `totals` are the highest score and the sum of exp(score - peak).
+template <i64 H, i64 L, i64 S, i64 D, i64 R, i64 C, bool CAUSAL, bool MASKED, i64 PARTS, bool IN_PLACE, class Query, class Key,
           class Value, class Mask, class Keep, class Reach>
 INLINE void attend(i64 begin, i64 end, Query query, Key key, Value value, Mask mask, Keep keep, Reach reach, f32* result,
                    f32* peaks, f32* totals) {
@@ -125,13 +126,14 @@ INLINE void attend(i64 begin, i64 end, Query query, Key key, Value value, Mask m
   alignas(64) f32 queries[R * WIDE], sums[R * WIDE], keys[C * WIDE], values[(C + 1) * WIDE], scores[STRIP * PITCH];
   alignas(64) f32 partial[R * W];
   for (i64 task = begin; task < end; ++task) {
-    const i64 b = task / BLOCKS / H, h = task / BLOCKS % H, top = task % BLOCKS * R, rows = least(R, L - top);
-    f32 *peak = peaks + (b * H + h) * L + top, *total = totals + (b * H + h) * L + top;
+    const i64 part = task % PARTS, b = task / PARTS / BLOCKS / H, h = task / PARTS / BLOCKS % H, own = b * PARTS + part;
+    const i64 top = task / PARTS % BLOCKS * R, rows = least(R, L - top);
+    f32 *peak = peaks + (own * H + h) * L + top, *total = totals + (own * H + h) * L + top;
     copy_rows<D>(queries, rows, [&](i64 r, i64 v) { return query(b, h, top + r, v); });
     zero(sums, R * WIDE), zero(partial, rows * W), zero(scores, STRIP * PITCH * (L % 2));
     i64 shown = 0;
     for (i64 r = 0; r < rows; ++r) peak[r] = HIDDEN, shown = -least(-shown, -reach(b, h, top + r));
-    for (i64 left = 0, count; left < shown && (count = A::seen(top + rows - 1, left)) > 0; left += C) {
+    for (i64 left = part * C, count; left < shown && (count = A::seen(top + rows - 1, left)) > 0; left += PARTS * C) {
       auto key_at = [&](i64 r, i64 v) { return key(b, h, left + r, v); };
       auto value_at = [&](i64 r, i64 v) { return value(b, h, left + r, v); };
       bool copied = false;
@@ -167,10 +169,10 @@ INLINE void attend(i64 begin, i64 end, Query query, Key key, Value value, Mask m
     }
     for (i64 r = 0; r < rows; ++r) {
       total[r] = lane_sum(load(partial + r * W));
-      if (total[r] == 0) peak[r] = 0, total[r] = 1;  // A query that sees no key gives zeros.
+      if (total[r] == 0) peak[r] = PARTS > 1 ? HIDDEN : 0, total[r] = 1;  // A query that sees no key gives zeros.
       const f32 inverse = 1 / total[r];
       for (i64 v = 0; v < V; ++v)
-        A::put(result + ((b * L + top + r) * H + h) * D, v, load(sums + r * WIDE + v * W) * inverse);
+        A::put(result + ((own * L + top + r) * H + h) * D, v, load(sums + r * WIDE + v * W) * inverse);
     }
   }
 }

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -25,6 +26,8 @@ _FEW_QUERIES = 4
 _MANY_KEYS = 512
 #: The backward pass cuts the keys of a head into a few parts, for about this many tasks.
 _ENOUGH_TASKS, _MOST_PARTS = 32, 4
+#: So does a forward pass of so few tasks and queries, as a token's is. Small blocks share out a cache that is part empty.
+_FEW_TASKS, _SHORT, _SMALL_BLOCK = 8, 16, 64
 _SWAPPED = (0, 2, 1, 3)
 
 
@@ -62,8 +65,8 @@ class _Attention:
         self.operands[-1] = pointwise(lambda k: k.to(torch.float32) * (1 / (1 - chance)), kept, dtype=torch.float32)
         return self
 
-    def _kernel(self, function: str, rows: int, last: int, products: int, **rest: Any) -> list[Tensor]:
-        constants = self.heads, self.length, self.keys, self.size, rows, self.block, self.causal, self.masked, last
+    def _kernel(self, function: str, rows: int, last: Sequence[int], products: int, **rest: Any) -> list[Tensor]:
+        constants = self.heads, self.length, self.keys, self.size, rows, self.block, self.causal, self.masked, *last
         flops = products * self.products
         cycles = flops / 24 + 2 * math.prod(self.shape) + self.batch * self.heads * self.keys * self.size / 2
         return Handwritten("blocks.h attention.h", function, constants, cycles=cycles, flops=flops, **rest).results
@@ -82,18 +85,26 @@ class _Attention:
     def forward(self) -> list[Tensor]:
         """The result, and for each query its highest score and the logarithm of the sum of exp(score - that)."""
         rows = _even_pieces(self.length, _MOST_QUERIES, 2 if self.length < _MOST_QUERIES else 24)
-        shapes = (self.batch, self.length, self.heads, self.size), self.shape[:3], self.shape[:3]
+        tasks, parts = self.batch * self.heads * -(-self.length // rows), 1
+        if tasks < _FEW_TASKS and self.length <= _SHORT and self.keys >= _MANY_KEYS:
+            self.block, parts = _SMALL_BLOCK, _MOST_PARTS
+        by_query = self.batch, parts, self.heads, self.length
+        shapes = (self.batch, parts, self.length, self.heads, self.size), by_query, by_query
         result, peak, total = self._kernel(
             "attend",
             rows,
-            self.length < _FEW_QUERIES,
+            (parts, self.length < _FEW_QUERIES),
             2,
             vectors=self.operands,
             numbers=[self._reach()],
             results=[(shape, torch.float32) for shape in shapes],
-            tasks=self.batch * self.heads * -(-self.length // rows),
+            tasks=tasks * parts,
         )
-        return [permute(result, _SWAPPED), peak, pointwise(lambda t: t.unary("log"), total)]
+        result = permute(result, [0, 1, 3, 2, 4])
+        if parts > 1:
+            result, peak, total = _joined(result, peak, total)
+        result, peak, total = (reshape(x, [self.batch, *x.shape[2:]]) for x in (result, peak, total))
+        return [result, peak, pointwise(lambda t: t.unary("log"), total)]
 
     def backward(self, grad: Tensor, result: Tensor, peak: Tensor, log_total: Tensor) -> list[Tensor]:
         level = reshape(reduce(pointwise(operator.mul, grad, result), [-1]), peak.shape)
@@ -104,7 +115,7 @@ class _Attention:
         to_query, *others = self._kernel(
             "attend_backward",
             _even_pieces(self.length, _MOST_QUERIES_BACKWARD, 2),
-            parts,
+            [parts],
             5,
             vectors=[*self.operands, grad],
             numbers=[peak, log_total, level],
@@ -113,6 +124,15 @@ class _Attention:
         )
         to_query = pointwise(lambda v: v * self.scale, _summed(to_query, 1))
         return [permute(each, _SWAPPED) for each in (to_query, *(_summed(other, 3) for other in others))]
+
+
+def _joined(results: Tensor, peaks: Tensor, totals: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """From those of each part of the keys, along the second axis. A part with no key to see has the peak -inf."""
+    peak = pointwise(lambda p: p.eq(-math.inf).where(0, p), reduce(peaks, [1], "max"))
+    weights = pointwise(lambda t, own, p: t * (own - p).unary("exp"), totals, peaks, peak)
+    total = pointwise(lambda t: t.eq(0).where(1, t), reduce(weights, [1]))
+    shares = reshape(pointwise(operator.truediv, weights, total), [*weights.shape, 1])
+    return reduce(pointwise(operator.mul, results, shares), [1]), peak, total
 
 
 def _summed(x: Tensor, axis: int) -> Tensor:
