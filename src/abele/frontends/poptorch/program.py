@@ -198,7 +198,7 @@ class CompiledModule:
         first = functools.partial(self._first_micro_batch, tensors)
         if self.staleness:
             self.staleness.check(first)
-        if is_usual and (direct := self._direct):
+        if (direct := self._direct) and (is_usual or self._are_as_usual(*tensors)):
             results = self._training(functools.partial(direct, tensors)) if self._trains else direct(tensors)
             if results is not None:
                 template = self.paths.path.capture.result
@@ -233,16 +233,20 @@ class CompiledModule:
         engine, capture = self.engine, self.capture
         self._considered, self._direct = engine.variant.compiled, None
         results = [f"{RESULT}{index}" for index in range(capture.result_count)]
-        if self._synthetic or self.anchors or not (self.paths.is_simple() and Direct.fits(engine)):
+        if self._synthetic or self.anchors or self._has_caches or not (self.paths.is_simple() and Direct.fits(engine)):
             return
-        is_flat = list(map(id, arguments.args[: arguments.positional])) == list(dict.fromkeys(map(id, tensors)))
-        if not is_flat or len(tensors) != arguments.positional or arguments.keywords:
+        if len(set(map(id, tensors))) < len(tensors):
             return
+        self._is_flat = not arguments.keywords and [*map(id, arguments.args[: arguments.positional])] == [
+            *map(id, tensors)
+        ]
         if engine.outputs.keys() == set(results) and all(map(is_as_slot, tensors, self.inputs.values())):
             self._direct, self._are_as_usual = Direct(engine, results), same_kinds(tensors)
 
     def takes_as_usual(self, args: Sequence[object]) -> bool:
-        return self._direct is not None and len(args) == len(self.inputs) and self._are_as_usual(*args)
+        return (
+            self._direct is not None and self._is_flat and len(args) == len(self.inputs) and self._are_as_usual(*args)
+        )
 
     def _return_changed_inputs(self, outputs: Tensors, tensors: Sequence[torch.Tensor]) -> None:
         for name, tensor in zip(self.inputs, tensors, strict=True):
