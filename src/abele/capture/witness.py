@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from abele.backends import replay
 from abele.capture.agreement import first_gap, sketch
 from abele.capture.forward import RESULT, Capture
+from abele.capture.halves import HALVES, by_float32
 from abele.capture.printing import Printed, holding_prints, release
 from abele.capture.structure import leaves_of, matching, tensors_in, with_tensors
 from abele.capture.tracing import Left, Run, Tracing
@@ -25,7 +26,6 @@ from abele.optim.plan import real
 from abele.optim.scaling import HISTOGRAM
 from abele.passes.compose import all_nodes
 from abele.passes.differentiate import MicroStep, Rehearsed
-from abele.torch_compat import cpu_attention
 from abele.torch_compat.autograd import in_a_transform, no_anomaly_detection
 from abele.torch_compat.fake import storage_id
 from abele.torch_compat.generator import start_marked_stream
@@ -37,7 +37,6 @@ from abele.trace.rehearsal import rehearsing
 
 aten = torch.ops.aten
 _PLACE = "place/"
-_HALVES = (torch.float16, torch.bfloat16)
 _COMPARED = (OUTPUT + RESULT, OUTPUT + REBOUND, OUTPUT + CHANGED, STATE, GRADIENT)
 _EMPTY = {aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted, aten.new_empty, aten.new_empty_strided}
 
@@ -48,15 +47,7 @@ class _AsCompiled(Draws):
     def call(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op.overloadpacket in _EMPTY:
             return op(*args, **kwargs).zero_()
-        dtypes = {tensor.dtype for tensor in leaves(args, Tensor)}
-        if not (half := next((dtype for dtype in _HALVES if dtype in dtypes), None)):
-            return super().call(op, args, kwargs)
-        if not replay.is_slow(op, dtypes):
-            with contextlib.suppress(NotImplementedError):
-                return super().call(op, args, kwargs)
-        result = super().call(op, *map_leaves(lambda x: x.float() if x.dtype == half else x, (args, kwargs), Tensor))
-        narrow = map_leaves(lambda x: x.to(half) if x.dtype == torch.float32 else x, result, Tensor)
-        return (narrow[0], result[1]) if op is cpu_attention.FORWARD else narrow
+        return by_float32(super().call, op, args, kwargs)
 
 
 class _OnHost(TorchFunctionMode):
@@ -177,7 +168,7 @@ class Witness:
         self._outside += run.surroundings.used
         self._written, self._places = routine.writes, {label for label, tensors in kept.items() if tensors}
         dtypes = {spec.dtype for node in all_nodes(routine) for spec in leaves(node.meta.get("spec"))}
-        precision = max(torch.finfo(dtype).eps for dtype in (torch.float32, *dtypes.intersection(_HALVES)))
+        precision = max(torch.finfo(dtype).eps for dtype in (torch.float32, *dtypes.intersection(HALVES)))
         eager = _attempt(self._eagerly, run.step.draws or precision > 1e-4)
         writes = _attempt(self._replayed, routine)
         if isinstance(eager, Exception) or isinstance(writes, Exception):

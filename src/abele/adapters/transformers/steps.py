@@ -1,7 +1,7 @@
 """Modules that `generate` compiles, and the one with a cache of fixed size as its state."""
 
-import contextlib
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import cache_utils as caches
 from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPast
 
+from abele.capture.halves import HALVES, QuickHalves
 from abele.capture.places import Snapshot
 from abele.capture.printing import holding_prints
 from abele.errors import Untraceable
@@ -50,12 +51,13 @@ class Lengths(NamedTuple):
         return Lengths(*(pick(pair) for pick, *pair in zip((min, max) * 2, self, other or self, strict=True)))
 
 
-@contextlib.contextmanager
+@contextmanager
 def leaving_no_mark(model: torch.nn.Module) -> Iterator[None]:
     """Around a run in plain PyTorch that is only a check."""
     world = Snapshot({"self": model})
+    has_halves = torch.is_autocast_enabled("cpu") or any(weight.dtype in HALVES for weight in model.parameters())
     try:
-        with holding_prints([]), torch.random.fork_rng(devices=[]):
+        with holding_prints([]), torch.random.fork_rng(devices=[]), QuickHalves() if has_halves else nullcontext():
             yield
     finally:
         world.restore()
