@@ -42,8 +42,9 @@ class Packing(NamedTuple):
         """The rows and the vectors of a register tile, which has whole panels."""
         if rows == 1:  # It is bound by memory, which delivers one long run soonest.
             return 1, PANEL // target.width
-        wide = 2 if target.width == 8 else 4
-        high = min((target.registers - 2 - wide) // wide, 4 if self.dot == "SCALED" else 6)
+        each = 2 if self.dot == "SCALED" else 1  # It keeps a block's sum beside the whole one.
+        wide = {16: 5 - each, 8: 2}.get(target.width, 4)
+        high = min((target.registers - 2 - wide) // (each * wide), 6)
         return -(-rows // -(-rows // high)), wide
 
 

@@ -93,11 +93,7 @@ template <i64 H, i64 L, i64 S, i64 D, i64 R, i64 C, bool CAUSAL, bool MASKED> st
 #pragma GCC unroll 8
         for (i64 v = 0; v < V; ++v) dots[l] = fused(load(query + v * W), trimmed<D>(key(own, v), v), dots[l]);
       }
-      transpose<W / 2>(dots);
-      vf32 sum = MASKED ? load(row + k) : vf32{};
-#pragma GCC unroll 16
-      EACH_LANE(l) sum += dots[l];
-      store(row + k, sum);
+      store(row + k, across_each(dots, [](vf32 a, vf32 b) { return a + b; }) + (MASKED ? load(row + k) : vf32{}));
     }
   }
 

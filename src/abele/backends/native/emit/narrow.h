@@ -127,7 +127,6 @@ static __attribute__((noinline, noclone)) void narrow_tile(const i32* const* sta
 #define ADD_TO(chain, dot, x, y) real[m][n][(chain) % CHAINS] = dot(x, y, real[m][n][(chain) % CHAINS])
   CELLS {
     if constexpr (P::DOT == WHOLE) whole[m][n] = P::SIGNED ? word(n, STEPS * P::COLUMN - 1) : vi32{};
-    else if constexpr (P::DOT == SCALED) store(sums + m * pitch + n * W, vf32{});
     else UNROLLED(c, CHAINS) real[m][n][c] = vf32{};
   }
 #pragma GCC unroll 1
@@ -175,12 +174,12 @@ static __attribute__((noinline, noclone)) void narrow_tile(const i32* const* sta
         UNROLLED(n, N) w[n] = vi32(high_half(word(n, P::CODES + block / 2) << i32(block % 2 ? 0 : 16)));
         CELLS {
           const vf32 scale = vf32(w[n]) * splat(((const f32*)rows[m])[at + STEP / 4 + block]);
-          store(sums + m * pitch + n * W, fused(convert(whole[m][n], vf32), scale, load(sums + m * pitch + n * W)));
+          ADD_TO(0, fused, convert(whole[m][n], vf32), scale);
         }
       }
     }
   }
-  if constexpr (P::DOT != SCALED) CELLS {
+  CELLS {
     UNROLLED(c, CHAINS - 1) real[m][n][0] += real[m][n][c + 1];
     store(sums + m * pitch + n * W, P::DOT == WHOLE ? vf32(whole[m][n]) : real[m][n][0]);
   }
@@ -197,33 +196,51 @@ template <i64 SIZE, class Read> INLINE vf32 padded(Read read, i64 row, i64 v) {
   else return v * W < SIZE ? op_where(IOTA < i32(SIZE - v * W), read(row, v), vf32{}) : vf32{};
 }
 
+// Rounds `count` blocks of a row from the `first` on. What each needs of all its numbers is found for all at once.
+template <class P, i64 DEPTH, class Read> INLINE void round_blocks(Read read, i64 row, i64 first, i64 count, i32* words) {
+  constexpr i64 V = P::BLOCK / W;
+  vf32 x[W][V], each[W];
+  for (i64 b = 0; b < count; ++b) {
+    vi32 size = {};  // As integers, a NaN is above all numbers.
+#pragma GCC unroll 2
+    for (i64 v = 0; v < V; ++v) x[b][v] = padded<DEPTH>(read, row, (first + b) * V + v), size = larger(size, vi32(op_abs(x[b][v])));
+    each[b] = vf32(size);
+  }
+  for (i64 b = count; b < W; ++b) each[b] = vf32{};
+  const vf32 largest = across_each(each, [](vf32 a, vf32 b) { return vf32(larger(vi32(a), vi32(b))); }), scale = largest / 127;
+  const vf32 inverse = inverse_of(scale, largest), stored = scale + (scale - scale);
+  for (i64 b = 0; b < count; ++b) {
+    i32* to = words + u64(first + b) / P::BLOCKS * P::ROW;
+    vi32 sum = {};
+    UNROLLED(v, V) {
+      const vi32 codes = convert(op_round(x[b][v] * inverse[b]), vi32);
+      store((i8*)to + (u64(b) % P::BLOCKS * V + v) * W, to_bytes<vi8>(codes)), sum += codes;
+    }
+    each[b] = vf32(sum);
+  }
+  const vi32 sums = P::SIGNED ? vi32{} : -P::ZERO * vi32(across_each(each, [](vf32 a, vf32 b) { return vf32(vi32(a) + vi32(b)); }));
+  for (u64 b = 0; b < count; ++b) {
+    i32* to = words + (first + b) / P::BLOCKS * P::ROW + STEP / 4 + b % P::BLOCKS;
+    *(f32*)to = stored[b], to[P::BLOCKS] = sums[b];
+  }
+}
+
 // A task has one row.
 template <class P, i64 DEPTH, class Read> INLINE void pack_rows(i64 begin, i64 end, Read read, i32* words) {
-  constexpr i64 STEPS = (DEPTH + STEP - 1) / STEP, V = P::BLOCK / W;
-  for (i64 row = begin; row < end; ++row)
-    for (i64 part = 0; part < STEPS * P::BLOCKS; ++part) {
-      const i64 block = part % P::BLOCKS;
-      i32* to = words + (row * STEPS + part / P::BLOCKS) * P::ROW;
-      vf32 x[V];
+  constexpr i64 STEPS = (DEPTH + STEP - 1) / STEP, BLOCKS = STEPS * P::BLOCKS;
+  for (i64 row = begin; row < end; ++row) {
+    i32* to = words + row * STEPS * P::ROW;
+    if constexpr (P::DOT == SCALED) {
+      for (i64 first = 0; first < BLOCKS; first += W) round_blocks<P, DEPTH>(read, row, first, least(W, BLOCKS - first), to);
+    } else {
 #pragma GCC unroll 2
-      for (i64 v = 0; v < V; ++v) x[v] = padded<DEPTH>(read, row, part * V + v);
-      if constexpr (P::DOT == SCALED) {
-        vi32 size = {}, sum = {};  // As integers, a NaN is above all numbers.
-        UNROLLED(v, V) size = larger(size, vi32(op_abs(x[v])));
-        const f32 largest = bits<f32>(across(size, [](vi32 a, vi32 b) { return larger(a, b); })), scale = largest / 127;
-        const f32 inverse = largest < TINY ? 0 : 1 / scale;
-        UNROLLED(v, V) {
-          const vi32 codes = convert(op_round(x[v] * inverse), vi32);
-          store((i8*)to + (block * V + v) * W, to_bytes<vi8>(codes)), sum += codes;
-        }
-        ((f32*)to)[STEP / 4 + block] = scale + (scale - scale);
-        to[STEP / 4 + P::BLOCKS + block] = P::SIGNED ? 0 : -P::ZERO * across(sum, [](vi32 a, vi32 b) { return a + b; });
-      } else if constexpr (P::DOT == HALVES) {
-        UNROLLED(v, V) store((u16*)to + v * W, to_bf16(x[v]));
-      } else {
-        UNROLLED(v, V) store((f32*)to + (block * V + v) * W, x[v]);
+      for (i64 v = 0; v < STEPS * STEP / W; ++v) {
+        const vf32 x = padded<DEPTH>(read, row, v);
+        if constexpr (P::DOT == HALVES) store((u16*)to + v * W, to_bf16(x));
+        else store((f32*)to + v * W, x);
       }
     }
+  }
 }
 
 // Rounds a block of each column to codes, in place, and gives their scales.

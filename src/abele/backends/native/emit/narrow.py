@@ -14,6 +14,8 @@ from abele.backends.native.target import Target
 
 #: The share of the cache for a block of rows, and the most that it has.
 _ROWS, _MOST_ROWS = 0.4, 192
+#: With so many rows and small weights, the blocks are even in number. Each core then keeps its rows from step to step.
+_FEWEST_SHARED = 32
 
 
 def write_narrow_product(f: Function, kernel: Kernel, target: Target) -> int:
@@ -24,6 +26,8 @@ def write_narrow_product(f: Function, kernel: Kernel, target: Target) -> int:
     height, steps, width, lanes = volume(rows), volume(core.vars), wide * f.width, Lanes.of(core.lane, f.width)
     fitting = int(target.cache * _ROWS) // (4 * steps * packing.row)
     most = pieces(height, max(min(fitting, _MOST_ROWS), high), high)
+    if height > most or (height >= _FEWEST_SHARED and core.operands[1].args[0].nbytes <= target.cache):
+        most = -(-height // (-(-height // (2 * most)) * 2 * high)) * high
     block, tile = Var(-(-height // most)), Var(-(-core.lane.size // width))
     (left, address), right = core.operands[0].args, f.pointer(core.operands[1].args[0])
     start = Rewriter(dict.fromkeys(core.vars, ZERO))(address)

@@ -134,6 +134,18 @@ static __attribute__((noinline, unused)) void load_tile(vf32* tile, const f32* p
   EACH_LANE(r) tile[r] = x[r];
 }
 
+// Lane r combines all lanes of rows[r], of which there are W.
+template <int S = W / 2, class F> INLINE vf32 across_each(const vf32* rows, F combine) {
+  vf32 halves[S];
+#pragma GCC unroll 8
+  for (int r = 0; r < S; ++r) {
+    vf32 low = rows[r], high = rows[r + S];
+    exchange<S>(low, high), halves[r] = combine(low, high);
+  }
+  if constexpr (S > 1) return across_each<S / 2>(halves, combine);
+  else return halves[0];
+}
+
 // Combines all lanes of x.
 template <int S = W / 2, class V, class F> INLINE auto across(V x, F combine) {
 #define PARTNER(l) (l ^ S)

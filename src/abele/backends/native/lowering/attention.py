@@ -26,7 +26,7 @@ _FEW_QUERIES = 4
 _MANY_KEYS = 512
 #: The backward pass cuts the keys of a head into a few parts, for about this many tasks.
 _ENOUGH_TASKS, _MOST_PARTS = 32, 4
-#: So does a forward pass of so few tasks and queries, as a token's is. Small blocks share out a cache that is part empty.
+#: So does a forward pass of so few tasks and queries, as a token's is. Small blocks share out a cache that has room.
 _FEW_TASKS, _SHORT, _SMALL_BLOCK = 8, 16, 64
 _SWAPPED = (0, 2, 1, 3)
 
