@@ -122,3 +122,15 @@ def test_a_product_with_another_use_is_right_beside_a_depthwise_convolution(also
 def test_the_gradients_of_wide_layers(stride):
     function = with_gradients(lambda x, weight: F.conv2d(x, weight, None, stride, 1))
     assert_as_eager(function, torch.randn(2, 130, 7, 6), torch.randn(260, 130, 3, 3) / 9, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize(("sides", "patch"), [((23,), (5,)), ((16, 19), (8, 3)), ((4, 5, 6), (2, 2, 3))])
+def test_windows_that_lie_side_by_side(sides, patch):
+    def function(x, weight):
+        options = (None, patch, [0] * len(patch), [1] * len(patch))
+        y = torch.convolution(x, weight, *options, False, [0] * len(patch), 1)
+        return torch.convolution(y, weight, *options, True, [1] * len(patch), 1)
+
+    args = torch.randn(2, 3, *sides), torch.randn(7, 3, *patch)
+    assert not Compiled(record(with_gradients(function), *args)).executable().departures
+    assert_near_float64(with_gradients(function), *args)

@@ -162,11 +162,24 @@ def _backwards(x: Tensor, axes: int) -> Tensor:
     return crop(x, [range(size)[:: -1 if axis >= x.ndim - axes else 1] for axis, size in enumerate(x.shape)])
 
 
+def _from_patches(grad: Tensor, weight: Tensor, shape: Sequence[int]) -> Tensor:
+    """For windows that lie side by side. One product gives each its whole patch."""
+    rank, sizes, counts = grad.ndim - 2, weight.shape[2:], grad.shape[2:]
+    filters = reshape(move_axis(weight, 1, -1), [weight.shape[0], weight.numel // weight.shape[0]])
+    patches = reshape(contract(move_axis(grad, 1, -1), filters), [shape[0], *counts, *sizes, shape[1]])
+    paired = permute(patches, [0, -1, *(axis for a in range(1, rank + 1) for axis in (a, a + rank))])
+    covered = reshape(paired, [*shape[:2], *map(operator.mul, counts, sizes)])
+    margins = [(0, whole - part) for whole, part in zip(shape, covered.shape, strict=True)]
+    return pad(covered, margins, 0, channels_last(covered))
+
+
 def _input_gradient(
     grad: Tensor, weight: Tensor, windows: Sequence[Window], groups: int, shape: Sequence[int]
 ) -> Tensor:
     if tiled := _by_tiles(grad, weight, windows, groups, shape[2:], True):
         return tiled
+    if all(w.size == w.stride > 1 == w.dilation and not w.padding for w in windows) and groups == 1:
+        return _from_patches(grad, weight, shape)
     by_axis = [_phases(window, size) for window, size in zip(windows, shape[2:], strict=True)]
     require(0 < math.prod(map(len, by_axis)) <= _MOST_PHASES)
     margins = []

@@ -25,7 +25,7 @@ class _Axis(NamedTuple):
     """As `Axis` in the header."""
 
     size: int
-    count: int
+    windows: int
     taps: int
     stride: int
     dilation: int
@@ -34,7 +34,7 @@ class _Axis(NamedTuple):
 
     @property
     def parts(self) -> int:
-        return -(-self.count // self.part)
+        return -(-self.windows // self.part)
 
 
 def fits(x: Tensor, groups: int, outputs: int, windows: Sequence["Window"]) -> bool:
@@ -72,15 +72,17 @@ def _kernel(x: Tensor, other: Tensor, windows: Sequence["Window"], counts: Seque
     ]
     down, across = [_Axis(1, 1, 1, 1, 1, 0, 1), *axes][-2:]
     room = _MOST_POINTS // ((down.taps - 1) * down.dilation + 1) - windows[-1].reach(1)
-    across = across._replace(part=pieces(across.count, min(room // across.stride + 1, _MOST_COLUMNS)))
+    across = across._replace(part=pieces(across.windows, min(room // across.stride + 1, _MOST_COLUMNS)))
     others, bands = batch * across.parts * -(-channels // columns), 1
-    while down.count > bands * _MOST_ROWS or (
-        down.count >= 2 * bands * _FEWEST_ROWS and others * bands in (2, *range(1, _MANY_TASKS, 2))
+    while down.windows > bands * _MOST_ROWS or (
+        down.windows >= 2 * bands * _FEWEST_ROWS and others * bands in (2, *range(1, _MANY_TASKS, 2))
     ):
         bands *= 2
-    down = down._replace(part=-(-down.count // bands))
+    down = down._replace(part=-(-down.windows // bands))
     products = batch * channels * math.prod(counts) * down.taps * across.taps
-    shape = (batch, down.count, across.count) if is_forward else (batch * down.parts * across.parts, *_taps(windows))
+    shape = (
+        (batch, down.windows, across.windows) if is_forward else (batch * down.parts * across.parts, *_taps(windows))
+    )
     return Handwritten(
         "blocks.h depthwise.h",
         "depthwise" if is_forward else "depthwise_filters",
