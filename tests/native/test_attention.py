@@ -32,9 +32,10 @@ def mask_of(kind, queries, keys):
     }.get(kind)
 
 
-def check(queries, keys, size, shared, kind):
+def check(queries, keys, size, shared, kind, batch=2):
     mask, causal = mask_of(kind, queries, keys), kind == "causal"
-    args = torch.randn(2, 4, queries, size), *torch.randn(2, 2, shared, keys, size)
+    mask = mask[-batch:] if mask is not None and mask.dim() == 4 else mask
+    args = torch.randn(batch, 4, queries, size), *torch.randn(2, batch, shared, keys, size)
     ours = with_gradients(lambda *x: F.scaled_dot_product_attention(*x, mask, is_causal=causal, enable_gqa=True))
     assert_as_eager(ours, *args, reference=with_gradients(lambda *x: formula(*x, mask, causal)), **CLOSE)
 
@@ -49,6 +50,14 @@ def check(queries, keys, size, shared, kind):
 )
 def test_shapes_and_masks(queries, keys, size, shared, kind):
     check(queries, keys, size, shared, kind)
+
+
+@pytest.mark.parametrize(
+    ("queries", "kind"), [(1, "padding"), (3, "window"), (6, "random"), (9, "causal"), (2, "none")]
+)
+def test_few_queries_share_out_the_keys(queries, kind):
+    """Some parts of the keys are wholly hidden, and some queries see none."""
+    check(queries, 531, 24, 2, kind, batch=1)
 
 
 @pytest.mark.parametrize("case", [(301, 301, 20, 2, "causal"), (1, 290, 64, 4, "padding")])

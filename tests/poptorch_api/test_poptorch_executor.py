@@ -251,3 +251,15 @@ def test_compiling_again_takes_the_last_change_to_either_the_module_or_its_wrapp
     module.gain = 5
     run.destroy()
     assert run(x) == 5
+
+
+def test_later_native_calls_follow_keywords_and_nested_arguments(monkeypatch):
+    def forward(pair, scale, *, more):
+        return {"sum": pair[0] - pair[1] * scale, "rest": [more["a"] / more["b"]]}
+
+    monkeypatch.setenv("ABELE_BACKEND", "native")
+    run = poptorch.inferenceModel(forward)
+    for turn in range(5):
+        a, b, c, d = torch.rand(4, 3, 3) + 1
+        b = b.t() if turn == 3 else b
+        assert_close(run((a, b), 2, more={"a": c, "b": d}), forward((a, b), 2, more={"a": c, "b": d}))
