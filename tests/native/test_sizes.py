@@ -100,7 +100,7 @@ def test_tiles_at_the_edges_of_a_deep_product(check, monkeypatch, machine):
 )
 def test_packing_ahead_and_within_tasks(check, monkeypatch, product, shapes, packed, copied):
     monkeypatch.setattr(target, "host", lambda: target.AVX2)
-    with spy(tiling._Packer, "pack") as pack:
+    with spy(tiling.Packer, "pack") as pack:
         code = check(product, *map(torch.randn, shapes)).stages["C++"]
     assert (pack.call_count, code.count("copy_panels<")) == (packed, copied)
 
@@ -111,10 +111,10 @@ def test_weights_that_are_packed_once_and_fetched_ahead(check):
     assert most_parts(executable) > 1
 
 
-@pytest.mark.parametrize(("rows", "depth", "taken"), [(1, 1024, True), (3, 1000, True), (1, 1027, False)])
-def test_few_rows_read_their_weights_in_several_runs(check, every_width, rows, depth, taken):
-    code = check(F.linear, torch.randn(rows, depth), torch.randn(1075, depth), frozen=[1]).stages["C++"]
-    assert ("k1 < 8" in code) == taken
+@pytest.mark.parametrize(("rows", "depth"), [(1, 1027), (3, 1000), (25, 3100)])
+def test_few_rows_stream_their_weights(check, every_width, rows, depth):
+    weight = torch.randn(1075, depth) / depth**0.5
+    assert "ahead += pace" in check(F.linear, torch.randn(rows, depth), weight, frozen=[1]).stages["C++"]
 
 
 @pytest.mark.parametrize(("side", "taken"), [(33, True), (30, False)])
@@ -148,7 +148,7 @@ def test_transposing_in_square_tiles(check):
 LIMITS = {
     "float64 product": (lambda n: (lambda a, b: a.double() @ b.double(), (n, 16), (16, 32)), 32),
     "function of the C library": (lambda n: (torch.erfc, (n,)), 512),
-    "phases of a stride": (lambda n: (lambda x, w: F.conv_transpose2d(x, w, stride=n), (1, 2, 3, 3), (2, 3, 5, 5)), 4),
+    "phases of a stride": (lambda n: (lambda x, w: F.conv_transpose2d(x, w, stride=n), (1, 2, 3, 3), (2, 3, 6, 6)), 4),
 }
 
 
