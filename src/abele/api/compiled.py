@@ -16,6 +16,7 @@ from abele.api.recording import FirstRun, Recording
 from abele.api.signature import numbers_in
 from abele.api.witness import Witness
 from abele.api.world import Restless
+from abele.capture.outside import noting_questions
 from abele.capture.structure import tensors_in
 from abele.collector import only_young_collected
 from abele.errors import GuardFailed, Untraceable
@@ -219,8 +220,11 @@ class Compiled:
             cause: Untraceable | None = _cause_of("its trace alone", error)
             witness = None
         verdict = self._verdict(Untraceable(""))
-        result = self._eagerly(args, kwargs)
+        with noting_questions() as asked:
+            result = self._eagerly(args, kwargs)
         try:
+            for function, line in asked:
+                raise Untraceable(f"it calls {function}, whose answer no trace can follow", line)
             if witness:
                 cause = None
                 witness.check(result, functools.partial(self._meet_second_order, weakref.ref(program), verdict))

@@ -1,7 +1,9 @@
 """The Python objects that a step can reach. They are premises, but for the places that have been seen to change."""
 
+import array
 import contextlib
 import functools
+import mmap
 import operator
 import queue
 import socket
@@ -23,7 +25,8 @@ from abele.torch_compat.checks import global_hooks, role_of
 #: A longer container of data is compared on each call only if the step reads it.
 _LONGEST = 1_000
 _CONTAINERS = (list, tuple, dict, deque)
-_STREAMS = (Iterator, socket.socket, queue.Queue, queue.SimpleQueue)
+_STREAMS = (Iterator, socket.socket, queue.Queue, queue.SimpleQueue, bytearray, memoryview, array.array, mmap.mmap)
+_SHARED_MEMORY = ("multiprocessing.", "ctypes")
 _SETTABLE = (ATTRIBUTES, ITEMS, CELL)
 _VALUES = frozenset({int, float, complex, str, bytes, torch.dtype, torch.device})
 
@@ -132,7 +135,7 @@ class Restless:
     def _takes(self, place: Place, value: object) -> bool:
         key = key_of(place)
         if key in self.streams and key in self.read and not _is_a_switch(value):
-            raise Untraceable(f"it uses {place.label}, which is an iterator, a file or the like")
+            raise Untraceable(f"it uses {place.label}, which is an iterator, a file, a buffer or the like")
         return not _is_a_switch(value) and (is_data(value) if key in self._given else key not in self.read)
 
     def _foresee(self, snapshot: Snapshot) -> None:
@@ -173,7 +176,7 @@ def _is_bulk(value: Any) -> bool:
 
 def is_stream(value: object, recorded: Container[int]) -> bool:
     """That includes a library's object with a lock or a thread, such as a writer of logs, which is not `recorded`."""
-    if issubclass(type(value), _STREAMS):
+    if issubclass(type(value), _STREAMS) or type(value).__module__.startswith(_SHARED_MEMORY):
         return True
     return id(value) not in recorded and not callable(value) and bool(attributes_of(value))
 

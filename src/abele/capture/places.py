@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dis
 import functools
+import gc
 import operator
 import os
 import pickle
@@ -11,6 +12,7 @@ import random
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -105,6 +107,9 @@ def _rewind(generator: Any, _: None, state: Any) -> None:
 ITEMS = Access(_items, functools.partial(_plainly, "__setitem__"), functools.partial(_plainly, "__delitem__"))
 ATTRIBUTES = Access(_attributes, _set_attribute, _remove_attribute)
 CELL = Access(_cell, setattr)
+DEFINITION = Access(
+    lambda f: {name: getattr(f, name) for name in ("__code__", "__defaults__", "__kwdefaults__")}, setattr
+)
 #: A list, a deque or a set is one place, and so is the state of a generator of random numbers.
 CONTENTS = Access(lambda items: {None: list(_plainly("__iter__", items))} if _base(items) else {}, _refill)
 DRAWS = Access(_draws, _rewind)
@@ -204,11 +209,10 @@ def _names_in(code: types.CodeType) -> frozenset[str]:
 
 
 @functools.cache
-def _globals_in(code: types.CodeType) -> frozenset[str]:
-    inner = (_globals_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return frozenset(step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL")).union(
-        *inner
-    )
+def _operands_in(code: types.CodeType, ending: str) -> frozenset[str]:
+    """The names that it gives to the instructions which end so."""
+    inner = (_operands_in(constant, ending) for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return frozenset(step.argval for step in dis.get_instructions(code) if step.opname.endswith(ending)).union(*inner)
 
 
 def _package(module: object) -> str:
@@ -248,6 +252,8 @@ class Snapshot:
         self.excused: set[Any] = set()
         self._code, self._names = code, {"forward", "__call__"}
         self._packages: set[str] = set()
+        #: By `id`, the names that have been looked at in a library's modules and classes.
+        self._of_libraries: dict[int, set[str]] = {}
         self._unnamed: dict[str, list[tuple[object, Place]]] = {}
         self._pending = collections.deque((root, Place(root, (), label)) for label, root in roots.items())
         if code:
@@ -306,6 +312,9 @@ class Snapshot:
             self._record(place, value, ATTRIBUTES)
         if self._code and followed:
             self._start(kind.__name__, kind)
+        elif self._code and issubclass(kind, torch.nn.Module) and id(kind) not in self._of_libraries:
+            self._of_libraries[id(kind)] = {"forward"}
+            self._note(Place(kind, (), kind.__name__), kind, ATTRIBUTES, ["forward"])
 
     def _visit_code(self, value: Any, place: Place) -> None:
         kind = type(value)
@@ -322,26 +331,55 @@ class Snapshot:
         elif kind in _WRAPPERS:
             for name in _WRAPPERS[kind]:
                 self._start(place.label, getattr(value, name))
+        elif kind in _VIEWS:
+            self._start(place.label, value() if kind is weakref.ref else tuple(gc.get_referents(value)))
+        elif kind is threading.local:
+            self._start(place.label, vars(value))
+        elif kind is types.ModuleType and not is_installed(vars(value).get("__name__")):
+            names = [name for name in vars(value) if not name.startswith("__")]
+            self._record(Place(vars(value), (), place.label), vars(value), ITEMS, names, by_name=True)
 
     def _visit_function(self, function: types.FunctionType) -> None:
         names, scope = _names_in(function.__code__), function.__globals__
         self._record(Place(function, (), function.__name__), function, ATTRIBUTES)
         self._start(function.__name__, (function.__defaults__, function.__kwdefaults__))
-        own = names if is_installed(scope.get("__name__")) else _globals_in(function.__code__)
+        own = names if is_installed(scope.get("__name__")) else _operands_in(function.__code__, "_GLOBAL")
         self._record(Place(scope, (), ""), scope, ITEMS, own)
         for name in own:
             module = scope.get(name)
             if type(module) is types.ModuleType and self._is_followed(vars(module).get("__name__")):
                 self._record(Place(vars(module), (), name), vars(module), ITEMS, names)
+        if not is_installed(scope.get("__name__")):
+            self._visit_own_function(function, names)
         for name in names - self._names:
             self._pending += self._unnamed.pop(name, ())
         self._names |= names
 
+    def _visit_own_function(self, function: types.FunctionType, names: frozenset[str]) -> None:
+        """The user may also reload it, patch what it calls of a library, or set what it reads of the environment."""
+        self._note(Place(function, (), function.__name__), function, DEFINITION)
+        if not names.isdisjoint(("environ", "getenv")):
+            self._start("os.environ", os.environ._data)  # type: ignore[attr-defined]
+        found = [(name, function.__globals__.get(name)) for name in _operands_in(function.__code__, "_GLOBAL")]
+        found += [(name, sys.modules.get(name)) for name in _operands_in(function.__code__, "IMPORT_NAME")]
+        for label, module in (pending := [pair for pair in found if isinstance(pair[1], types.ModuleType)]):
+            scope = vars(module)
+            if not is_installed(scope.get("__name__")):
+                self._start(label, module)
+            elif named := names.intersection(scope) - self._of_libraries.setdefault(id(module), set()):
+                self._of_libraries[id(module)] |= named
+                self._note(Place(scope, (), label), scope, ITEMS, {name for name in named if callable(scope[name])})
+                pending += [(f"{label}.{n}", scope[n]) for n in named if isinstance(scope[n], types.ModuleType)]
+
+    def _note(self, place: Place, owner: object, access: Access, keys: Iterable[object] | None = None) -> Table:
+        """Record what it holds, without following that."""
+        self.tables.append(Table(place, owner, access, _copy(owner, access, keys), keys))
+        return self.tables[-1]
+
     def _record(
         self, place: Place, owner: object, access: Access, keys: Iterable[object] | None = None, by_name: bool = False
     ) -> None:
-        table = _copy(owner, access, keys)
-        self.tables.append(Table(place, owner, access, table, keys))
+        table = self._note(place, owner, access, keys).held
         if by_name:
             for name, item in table.items():
                 special = name.startswith("__") and name not in ("__init__", "__dict__", "__annotations__")
@@ -376,6 +414,8 @@ class Snapshot:
             change.undo()
 
 
+#: These show another object.
+_VIEWS = {weakref.ref, types.MappingProxyType, *map(type, ({}.keys(), {}.values(), {}.items()))}
 _WRAPPERS = {
     types.MethodType: ("__self__", "__func__"),
     types.BuiltinMethodType: ("__self__",),

@@ -161,6 +161,9 @@ class Settler:
         for printed in first.printed[:1]:
             outcome = "so later runs print nothing. With ABELE_BACKEND=eager they all do."
             tracing.happens_once("print", printed.line, "this prints", outcome)
+        for function, line in witness.asked:
+            outcome = "so later runs do not call it again. Pass what varies as a tensor."
+            tracing.happens_once("outside", line, f"this calls {function}", outcome)
         witness.release_prints()
         self.readings, self._constants = first.surroundings.readings, first.surroundings.used
         step.first = witness.rehearsed(step)

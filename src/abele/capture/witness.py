@@ -14,6 +14,7 @@ from abele.backends import replay
 from abele.capture.agreement import first_gap, sketch
 from abele.capture.forward import RESULT, Capture
 from abele.capture.halves import HALVES, by_float32
+from abele.capture.outside import Asked, noting_questions
 from abele.capture.printing import Printed, holding_prints, release
 from abele.capture.structure import leaves_of, matching, tensors_in, with_tensors
 from abele.capture.tracing import Left, Run, Tracing
@@ -136,6 +137,7 @@ class Witness:
         self._written: Collection[str] = self.slots
         self._places: Collection[str] = ()
         #: From the check.
+        self.asked: list[Asked] = []
         self._printed: list[Printed] = []
         self._routine: Routine | None = None
         self._writes: Tensors = {}
@@ -169,7 +171,8 @@ class Witness:
         self._written, self._places = routine.writes, {label for label, tensors in kept.items() if tensors}
         dtypes = {spec.dtype for node in all_nodes(routine) for spec in leaves(node.meta.get("spec"))}
         precision = max(torch.finfo(dtype).eps for dtype in (torch.float32, *dtypes.intersection(HALVES)))
-        eager = _attempt(self._eagerly, run.step.draws or precision > 1e-4)
+        with noting_questions() as self.asked:
+            eager = _attempt(self._eagerly, run.step.draws or precision > 1e-4)
         writes = _attempt(self._replayed, routine)
         if isinstance(eager, Exception) or isinstance(writes, Exception):
             is_refused = isinstance(writes, AbeleError) and not isinstance(writes, GuardFailed)
