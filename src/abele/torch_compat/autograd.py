@@ -1,6 +1,9 @@
 """The insides of autograd."""
 
-from collections.abc import Callable, Iterator, Sequence
+import gc
+import graphlib
+import sys
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -8,6 +11,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node, _engine_run_backward
+
+#: A graph of more nodes is held, each after those behind it, to be freed one by one once nothing else needs it.
+_DEEP = 4096
+_HELD: list[list[Node]] = []
 
 
 class Context(Protocol):
@@ -41,14 +48,32 @@ def no_anomaly_detection() -> Iterator[None]:
         torch.set_anomaly_enabled(*before)
 
 
-def nodes_behind(tensor: Tensor) -> set[Node]:
-    pending = [tensor.grad_fn]
+def nodes_behind(*tensors: Tensor, up_to: Container[Node] = ()) -> set[Node]:
+    pending = [tensor.grad_fn for tensor in tensors]
     seen: set[Node] = set()
     while pending:
         if (node := pending.pop()) and node not in seen:
             seen.add(node)
-            pending += [following for following, _ in node.next_functions]
+            pending += [following for following, _ in node.next_functions if node not in up_to]
+    if len(seen) > _DEEP:
+        _free_later(seen)
     return seen
+
+
+def _free_later(nodes: set[Node]) -> None:
+    """Torch frees the nodes that Python has looked at by recursion, and a long sequence overflows the stack."""
+    new = nodes.difference(*_HELD)
+    order = graphlib.TopologicalSorter({node: [after for after, _ in node.next_functions] for node in new})
+    _HELD.append([node for node in order.static_order() if node in new and node.next_functions])
+    if _free_unused not in gc.callbacks:
+        gc.callbacks.append(_free_unused)
+
+
+def _free_unused(*_: object) -> None:
+    for nodes in _HELD:
+        while nodes and sys.getrefcount(nodes[-1]) == 2:  # The list's, and the argument's.
+            nodes.pop()
+    _HELD[:] = filter(None, _HELD)
 
 
 def function_of(node: Node) -> type | None:

@@ -77,17 +77,8 @@ class Losses:
 
     def _behind(self, tensors: list[Tensor]) -> set[int]:
         """The losses that these come from. `follow` sees through `detach`, and autograd through loops and views."""
-        behind = set(self._followed(tensors))
-        pending = [tensor.grad_fn for tensor in tensors] if self._nodes else []
-        seen = set()
-        while pending:
-            node = pending.pop()
-            if node in self._nodes:
-                behind.add(self._nodes[node])
-            elif node is not None and node not in seen:
-                seen.add(node)
-                pending += [earlier for earlier, _ in node.next_functions]
-        return behind
+        nodes = nodes_behind(*tensors, up_to=self._nodes) if self._nodes else ()
+        return {*self._followed(tensors), *(self._nodes[node] for node in nodes if node in self._nodes)}
 
     def final(self, outputs: list[Tensor]) -> tuple[Tensor, str, str]:
         """The loss. If the user may be expecting another, also a line and a caution."""
