@@ -149,6 +149,19 @@ def test_a_compiled_function_gives_eagers_results(case, monkeypatch, tmp_path):
     assert (abele.report(compiled).backend, len(said)) == (("replay", 0) if case in FOLLOWED else ("python", 1))
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_finaliser_that_happens_to_run_is_not_the_steps_doing():
+    def step(x):
+        return x * len([[] for _ in range(100_000)])
+
+    compiled = abele.compile(step, backend="replay")
+    for _ in range(3):
+        garbage = [multiprocessing.Pipe()]
+        garbage.append(garbage)
+        del garbage
+        assert compiled(torch.ones(())) == 100_000
+
+
 def test_poptorch_warns_that_a_clock_is_read_once(monkeypatch, tmp_path):
     with pytest.warns(UserWarning, match=r"outside.py:\d+: this calls time.monotonic\. .* do not call it again"):
         poptorch.inferenceModel(clock(monkeypatch, tmp_path)[0])(torch.ones(2))

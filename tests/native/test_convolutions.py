@@ -105,6 +105,12 @@ def test_a_depthwise_convolution_makes_the_product_before_it(every_width, layer,
     assert_near_float64(block, x)
 
 
+@pytest.mark.parametrize(("stride", "padding", "more"), [(1, 2, 0), (2, 1, 1), (3, 0, 2)])
+def test_transposed_depthwise(stride, padding, more):
+    function = with_gradients(lambda x, weight: F.conv_transpose2d(x, weight, None, stride, padding, more, 20))
+    assert_near_float64(function, torch.randn(2, 20, 9, 6), torch.randn(20, 1, 4, 3))
+
+
 @pytest.mark.parametrize("also", ["returned", "added", "its input is changed"])
 def test_a_product_with_another_use_is_right_beside_a_depthwise_convolution(also):
     weight, filters = torch.randn(24, 24, 1, 1), torch.randn(24, 1, 3, 3)

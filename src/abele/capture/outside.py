@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 import abele.ops
+from abele.collector import collector_paused
 from abele.trace.lines import is_installed, is_users
 
 #: The parts of the library that only compute, or whose state has a check of its own. Any other counts as the world.
@@ -52,7 +53,7 @@ def _is_outside(module: str, name: str) -> bool:
 
 def _module_of(builtin: Any) -> str:
     owner = builtin.__self__
-    return builtin.__module__ or (owner if isinstance(owner, type) else type(owner)).__module__
+    return str(builtin.__module__ or (owner if issubclass(type(owner), type) else type(owner)).__module__)
 
 
 @contextlib.contextmanager
@@ -66,7 +67,7 @@ def noting_questions() -> Iterator[list[Asked]]:
             return
         if event == "c_call":
             module, name, label = _module_of(builtin), builtin.__name__, builtin.__qualname__
-        elif is_users(frame.f_code.co_filename):
+        elif is_users(frame.f_code.co_filename) or frame.f_code.co_name == "__del__":
             return
         else:
             module, name, label = str(frame.f_globals.get("__name__")), frame.f_code.co_name, frame.f_code.co_qualname
@@ -78,7 +79,8 @@ def noting_questions() -> Iterator[list[Asked]]:
     try:
         if is_free:
             sys.setprofile(on_event)
-        yield asked
+        with collector_paused():  # What it finalises would seem to be called by the user's line.
+            yield asked
     finally:
         if is_free:
             sys.setprofile(None)
