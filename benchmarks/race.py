@@ -56,7 +56,9 @@ def race(name, rounds, folder, limits, without):
         exporter = SPAWN.Process(target=worker.export, args=(name, onnx_file))
         exporter.start()
         exporter.join()
-    names = ["abele", "abele-popart" if exported else "abele-replay", "abele-step", *row.peers]
+    names = ["abele", "abele-popart" if exported else "abele-replay", *row.peers]
+    # In float16, only the peers' fused optimizer keeps its moments, and with that `abele.compile` runs as Python.
+    names += ["abele-step"] * (not (row.half and row.training))
     names += ["abele-backend"] * (row.training and "compile" in row.peers)
     field = {each: Contender(name, each, onnx_file, f"{folder}/{each}") for each in names if each not in without}
     try:
