@@ -48,7 +48,7 @@ def no_anomaly_detection() -> Iterator[None]:
         torch.set_anomaly_enabled(*before)
 
 
-def nodes_behind(*tensors: Tensor, up_to: Container[Node] = ()) -> set[Node]:
+def nodes_behind(*tensors: Tensor, up_to: Container[Any] = ()) -> set[Node]:
     pending = [tensor.grad_fn for tensor in tensors]
     seen: set[Node] = set()
     while pending:
